@@ -1,0 +1,82 @@
+//! Checks a peer's message before raft-rs sees it, because raft-rs panics on much that no real peer sends.
+
+use fleetcap_proto::internal::Command;
+use raft::{
+    Raft,
+    prelude::{Entry, EntryType, Message, MessageType::*},
+};
+
+use super::log::Log;
+use crate::state::State;
+
+/// Larger values would go to files that sled never syncs.
+const MAX_ENTRY_BYTES: usize = 30 * 1024;
+/// Leaves room to count on without overflow.
+const MAX_NUMBER: u64 = 1 << 62;
+
+pub fn vet(message: &Message, raft: &Raft<Log>) -> Result<(), &'static str> {
+    let voters = raft.store().voters();
+    let last_index = raft.raft_log.last_index();
+    let from_peer = message.from != raft.id && voters.voters.contains(&message.from);
+    require(message.to == raft.id && from_peer, "it is not from a peer to this node")?;
+    let numbers = [message.term, message.log_term, message.index, message.commit, message.reject_hint];
+    require(
+        message.term > 0 && numbers.iter().all(|number| *number < MAX_NUMBER),
+        "a number is out of range",
+    )?;
+    require(message.request_snapshot == 0 && message.priority == 0, "it uses a feature that is off")?;
+
+    let current = message.term >= raft.term;
+    match message.msg_type {
+        MsgAppend => vet_append(message),
+        MsgAppendResponse => require(
+            !current || message.reject || message.index <= last_index,
+            "it acknowledges unsent entries",
+        ),
+        MsgHeartbeat => {
+            require(!current || message.commit <= last_index, "it commits entries that this node lacks")
+        }
+        MsgRequestVoteResponse => {
+            require(raft.raft_log.persisted == last_index, "it answers a request that cannot have been sent")
+        }
+        MsgSnapshot => {
+            let (snapshot, position) = (message.get_snapshot(), message.get_snapshot().get_metadata());
+            let plausible =
+                (1..MAX_NUMBER).contains(&position.index) && (1..=message.term).contains(&position.term);
+            require(plausible && position.get_conf_state() == voters, "its snapshot is not of this cluster")?;
+            require(State::decode(&snapshot.data).is_ok(), "its snapshot is unreadable")
+        }
+        MsgHeartbeatResponse
+        | MsgRequestVote
+        | MsgRequestPreVote
+        | MsgRequestPreVoteResponse
+        | MsgTimeoutNow => Ok(()),
+        // Proposals and reads are made on the leader only, and an empty one would panic it.
+        _ => Err("its type is never sent between nodes"),
+    }
+}
+
+fn vet_append(message: &Message) -> Result<(), &'static str> {
+    // raft-rs takes term 0 to match any index past the end of its log.
+    require((message.index == 0) == (message.log_term == 0), "it follows an entry with no term")?;
+    let mut previous = (message.index, message.log_term.max(1));
+    for entry in &message.entries {
+        let follows = entry.index == previous.0 + 1 && (previous.1..=message.term).contains(&entry.term);
+        require(follows, "its entries are out of order")?;
+        require(is_applicable(entry), "an entry is unreadable")?;
+        previous = (entry.index, entry.term);
+    }
+    Ok(())
+}
+
+fn is_applicable(entry: &Entry) -> bool {
+    let known =
+        || prost::Message::decode(&*entry.data).is_ok_and(|command: Command| command.change.is_some());
+    entry.entry_type == EntryType::EntryNormal
+        && protobuf::Message::compute_size(entry) as usize <= MAX_ENTRY_BYTES
+        && (entry.data.is_empty() || known())
+}
+
+fn require(condition: bool, problem: &'static str) -> Result<(), &'static str> {
+    if condition { Ok(()) } else { Err(problem) }
+}

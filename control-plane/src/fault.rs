@@ -1,0 +1,38 @@
+//! Why a request or a stream was refused, in terms that the pure cores can use.
+
+use fleetcap_proto::{LeaseId, LimitName};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("name: there is no limit called \"{0}\"; create it by setting max_concurrent")]
+    UnknownLimit(LimitName),
+    #[error("id: there is no lease {}; list the leases to see their ids", .0.0)]
+    UnknownLease(LeaseId),
+    #[error("if_version: the limit is at version {actual}, not {expected}; read it again and retry")]
+    StaleVersion { expected: u64, actual: u64 },
+    #[error("{0}")]
+    Exhausted(String),
+    /// Nothing was done, so the request may be sent elsewhere.
+    #[error("this node is not the leader")]
+    NotLeader,
+    #[error(
+        "the leader changed before the change was confirmed; read the state to see whether it took effect"
+    )]
+    OutcomeUnknown,
+    #[error("a newer stream or term has replaced this one")]
+    Superseded,
+    #[error("the stream was silent for too long")]
+    Silent,
+}
+
+impl Fault {
+    pub fn invalid(field: &str, problem: impl std::fmt::Display) -> Self {
+        Self::Invalid(format!("{field}: {problem}"))
+    }
+}
+
+pub fn parse_name(field: &str, name: &str) -> Result<LimitName, Fault> {
+    name.parse().map_err(|problem| Fault::invalid(field, problem))
+}

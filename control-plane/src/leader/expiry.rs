@@ -1,0 +1,82 @@
+//! Ends leases, always through the log (R6).
+
+use std::time::Duration;
+
+use fleetcap_proto::{
+    LeaseId, Moment,
+    internal::{Change, EndLease, LeaseRecord},
+    v1::{Recall, ToAgent},
+};
+
+use super::{Leader, StreamId};
+use crate::{fault::Fault, state::State};
+
+/// When a lease last renewed at `renewed_at` can have no calls left. The 2% covers clocks that run at
+/// different rates.
+pub fn due(renewed_at: Moment, record: &LeaseRecord) -> Moment {
+    renewed_at + Duration::from_micros(u64::from(record.longest_term_ms) * 1_020)
+}
+
+impl Leader {
+    pub(super) fn expire_overdue(&mut self, now: Moment, state: &State) {
+        while let Some(&(at, id)) = self.expiry_checks.first().filter(|(at, _)| *at <= now) {
+            self.expiry_checks.remove(&(at, id));
+            let (Some(tenure), Some(record)) = (self.leases.get_mut(&id), state.lease(id)) else { continue };
+            tenure.check_at = due(tenure.renewed_at, record);
+            if tenure.check_at > now {
+                self.expiry_checks.insert((tenure.check_at, id));
+            } else if !tenure.ending {
+                tracing::warn!(lease = id.0, limit = %tenure.limit, pod = ?record.pod, "lease expired");
+                self.counters.expiries += 1;
+                self.end(id);
+            }
+        }
+    }
+
+    pub(super) fn close(&mut self, from: StreamId, id: LeaseId) -> Result<(), Fault> {
+        let Some(limit) = self.limit_bound_to(from, id)? else { return Ok(()) };
+        // Grants that crossed this message are dropped by the agent, so the count need not be zero.
+        if !self.leases[&id].ending {
+            self.end(id);
+        }
+        self.changed.insert(limit);
+        Ok(())
+    }
+
+    /// An evicted lease only waits to expire, but a pod that is alive can give its permits back sooner.
+    pub(super) fn evict(&mut self, now: Moment, id: LeaseId, state: &State) {
+        let Some(tenure) = self.leases.get(&id) else { return };
+        let (limit, stream, account) = (tenure.limit.clone(), tenure.stream, id.default_account());
+        let book = self.book(&limit);
+        book.allocator.leave(account);
+        let recall =
+            Recall { lease_id: id.0, slot: account.slot.0, permits: book.ledger.count(account), drain: true };
+        if let Some(stream) = stream {
+            self.send(stream, ToAgent::Recall(recall));
+        }
+        self.settle(now, &limit, state);
+    }
+
+    /// The lease's end has been applied, so its permits are free.
+    pub(super) fn forget(&mut self, now: Moment, id: LeaseId, forced: bool, state: &State) {
+        if let Some(stream) = self.leases.get(&id).and_then(|tenure| tenure.stream) {
+            self.expel(stream, id, forced);
+        }
+        let Some(tenure) = self.leases.remove(&id) else { return };
+        self.expiry_checks.remove(&(tenure.check_at, id));
+        if let Some(agent) = self.agents.get_mut(&tenure.agent) {
+            agent.attached.remove(&id);
+        }
+        self.forget_agent_if_gone(tenure.agent);
+        self.book(&tenure.limit).remove_lease(id);
+        self.settle(now, &tenure.limit, state);
+    }
+
+    fn end(&mut self, id: LeaseId) {
+        let Some(tenure) = self.leases.get_mut(&id) else { return };
+        tenure.ending = true;
+        let limit = tenure.limit.clone();
+        self.book(&limit).allocator.leave(id.default_account());
+        self.propose(Change::EndLease(EndLease { lease_id: id.0 }));
+    }
+}

@@ -1,0 +1,20 @@
+//! The Raft-replicated control plane. Internal to fleetcap: the Rust API on offer is `fleetcap-sdk`.
+//!
+//! `state`, `ledger`, `allocator`, `leader`, `consensus` and `replica` are pure: they have no I/O, clock or
+//! ambient randomness. The other modules are the shell that runs them.
+#![doc(hidden)]
+
+mod allocator;
+pub mod consensus;
+pub mod fault;
+pub mod leader;
+mod ledger;
+pub mod replica;
+pub mod state;
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,225 @@
+//! Joins consensus, state and leader: the one entry point for the runtime and the simulator.
+//!
+//! Feed it with the `handle_*` methods, then call [`Replica::poll`] until that returns `None`.
+
+mod requests;
+mod status;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use fleetcap_proto::{
+    LimitName, Moment,
+    internal::{Cluster, Command},
+    v1::{self, ToLeader},
+};
+use prost::Message as _;
+use raft::prelude::{Entry, Message};
+
+pub use requests::{Query, Reply, Request, RequestId};
+
+use crate::{
+    consensus::{Batch, Consensus, Event, PeerInput, Stored},
+    fault::Fault,
+    leader::{Leader, StreamId, StreamOutput},
+    state::{BadImage, State},
+};
+
+pub const SNAPSHOT_EVERY: u64 = 10_000;
+
+pub struct Config {
+    pub raft_id: u64,
+    pub cluster: Cluster,
+    pub seed: u64,
+    /// The fewest log entries between snapshots.
+    pub snapshot_every: u64,
+    pub logger: slog::Logger,
+}
+
+pub struct Replica {
+    raft_id: u64,
+    cluster: Cluster,
+    snapshot_every: u64,
+    consensus: Consensus,
+    state: State,
+    applied: u64,
+    leader: Option<Leader>,
+    /// Operators' changes, by the request id in their log entry.
+    changes: BTreeMap<u64, RequestId>,
+    /// Operators' queries, with the quorum round that each waits for.
+    queries: VecDeque<(u64, RequestId, Query)>,
+    outputs: VecDeque<Output>,
+}
+
+#[derive(Debug)]
+pub enum Output {
+    Peer(Message),
+    /// Answer with [`Replica::handle_written`] once it is durable.
+    Write(Batch),
+    Stream(StreamOutput),
+    Reply(RequestId, Result<Reply, Fault>),
+}
+
+impl Replica {
+    pub fn new(now: Moment, config: Config, stored: Stored) -> Result<Self, BadImage> {
+        let voters: Vec<_> = config.cluster.founders.iter().map(|founder| founder.raft_id).collect();
+        Ok(Self {
+            raft_id: config.raft_id,
+            cluster: config.cluster,
+            snapshot_every: config.snapshot_every,
+            state: State::decode(&stored.snapshot.data)?,
+            applied: stored.snapshot.get_metadata().index,
+            consensus: Consensus::new(now, config.raft_id, &voters, stored, config.seed, &config.logger),
+            leader: None,
+            changes: BTreeMap::new(),
+            queries: VecDeque::new(),
+            outputs: VecDeque::new(),
+        })
+    }
+
+    pub fn handle_peer(&mut self, now: Moment, input: PeerInput) {
+        self.consensus.handle_peer(now, input);
+        self.notice_lost_leadership();
+    }
+
+    pub fn handle_written(&mut self, now: Moment) {
+        self.consensus.handle_written(now);
+        self.notice_lost_leadership();
+    }
+
+    pub fn handle_stream_opened(&mut self, now: Moment, stream: StreamId) {
+        match &mut self.leader {
+            Some(leader) => leader.handle_stream_opened(now, stream),
+            None => self.outputs.push_back(Output::Stream(StreamOutput::Close(stream, Fault::NotLeader))),
+        }
+    }
+
+    pub fn handle_stream_message(&mut self, now: Moment, stream: StreamId, message: ToLeader) {
+        if let Some(leader) = &mut self.leader {
+            leader.handle_message(now, stream, message, self.consensus.next_round(), &self.state);
+        }
+    }
+
+    pub fn handle_stream_closed(&mut self, now: Moment, stream: StreamId) {
+        if let Some(leader) = &mut self.leader {
+            leader.handle_stream_closed(now, stream, &self.state);
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Moment) {
+        self.consensus.handle_timeout(now);
+        self.notice_lost_leadership();
+        if let Some(leader) = &mut self.leader {
+            leader.handle_timeout(now, &self.state);
+        }
+    }
+
+    pub fn hand_over(&mut self, now: Moment) {
+        self.consensus.hand_over(now);
+    }
+
+    pub fn next_timeout(&self) -> Moment {
+        let leader = self.leader.as_ref().map_or(Moment::NEVER, Leader::next_timeout);
+        self.consensus.next_timeout().min(leader).min(self.round_due_at())
+    }
+
+    pub fn poll(&mut self, now: Moment) -> Option<Output> {
+        loop {
+            let for_agents = || self.leader.as_mut()?.poll_output().map(Output::Stream);
+            if let Some(output) = self.outputs.pop_front().or_else(for_agents) {
+                return Some(output);
+            }
+            if let Some(leader) = &mut self.leader {
+                leader.offer_proposals(|command| self.consensus.propose(|| command.encode_to_vec()));
+            }
+            if now >= self.round_due_at() {
+                self.consensus.begin_round(now);
+            }
+            match self.consensus.poll_event()? {
+                Event::Send(message) => return Some(Output::Peer(message)),
+                Event::Write(batch) => return Some(Output::Write(batch)),
+                Event::Restore(snapshot) => {
+                    self.state = State::decode(&snapshot.data).expect("snapshots are checked on arrival");
+                    self.applied = snapshot.get_metadata().index;
+                }
+                Event::Apply(entry) => self.apply(now, &entry),
+                Event::Confirmed { round } => self.confirm(now, round),
+            }
+        }
+    }
+
+    /// `None` unless this node leads and is ready to serve.
+    pub fn leader(&self) -> Option<&Leader> {
+        self.leader.as_ref()
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn applied_index(&self) -> u64 {
+        self.applied
+    }
+
+    /// The limits that have changed since this was last called. Only a leader knows of any.
+    pub fn take_changed(&mut self) -> impl Iterator<Item = LimitName> + use<> {
+        self.leader.as_mut().map(Leader::take_changed).into_iter().flatten()
+    }
+
+    /// A limit with its leases, as this node sees it now. `None` if it does not exist, or this node does not lead.
+    pub fn view(&self, now: Moment, name: &LimitName) -> Option<v1::Limit> {
+        Some(self.leader()?.view_limit_with_leases(now, name, self.state.live_limit(name).ok()?, &self.state))
+    }
+
+    fn round_due_at(&self) -> Moment {
+        let awaited = self.leader.as_ref().is_some_and(Leader::awaits_round) || !self.queries.is_empty();
+        if awaited { self.consensus.round_due_at() } else { Moment::NEVER }
+    }
+
+    fn apply(&mut self, now: Moment, entry: &Entry) {
+        self.applied = entry.index;
+        let command = Command::decode(&*entry.data).expect("entries are checked on arrival");
+        let ours = self.leader.as_ref().is_some_and(|leader| leader.term() == command.decided_term);
+        let request_id = ours.then_some(command.request_id);
+        let outcome = self.state.apply(entry.index, entry.term, command);
+
+        if let Some(leader) = &mut self.leader {
+            leader.handle_applied(now, request_id, &outcome, &self.state);
+            if let Some(request) = request_id.and_then(|id| self.changes.remove(&id)) {
+                self.answer_change(request, outcome);
+            }
+        } else if self.consensus.leading_term() == Some(entry.term) {
+            // R1: only now is every entry of earlier terms, and so every ceiling, known.
+            tracing::info!(term = entry.term, "became the leader");
+            self.leader = Some(Leader::new(now, self.cluster.id, entry.term, &self.state));
+        }
+
+        // A snapshot costs as much as the state is large, so a larger state waits for more entries.
+        let interval = self.snapshot_every.max(self.state.record_count() as u64 / 4);
+        if self.consensus.entries_since_snapshot(self.applied) >= interval {
+            self.consensus.compact(entry, self.state.encode(), self.snapshot_every / 10);
+        }
+    }
+
+    fn confirm(&mut self, now: Moment, round: u64) {
+        let Some(leader) = &mut self.leader else { return };
+        leader.handle_confirmed(round, &self.state);
+        while let Some((_, id, query)) = self.queries.pop_front_if(|(awaited, ..)| *awaited <= round) {
+            let reply = self.answer_query(now, query);
+            self.outputs.push_back(Output::Reply(id, reply));
+        }
+    }
+
+    /// R4: counts and streams end with the term.
+    fn notice_lost_leadership(&mut self) {
+        let Some(leader) = self.leader.take_if(|leader| self.consensus.leading_term() != Some(leader.term()))
+        else {
+            return;
+        };
+        tracing::info!(term = leader.term(), "no longer the leader");
+        self.outputs.extend(leader.step_down().map(Output::Stream));
+        let changes = std::mem::take(&mut self.changes).into_values();
+        self.outputs.extend(changes.map(|id| Output::Reply(id, Err(Fault::OutcomeUnknown))));
+        self.outputs
+            .extend(self.queries.drain(..).map(|(_, id, _)| Output::Reply(id, Err(Fault::NotLeader))));
+    }
+}

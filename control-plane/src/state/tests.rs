@@ -1,0 +1,115 @@
+use fleetcap_proto::internal::{DeleteLimit, EndLease, MarkEnforced, OpenLease, SetLimit};
+
+use super::*;
+
+#[derive(Default)]
+struct Log {
+    state: State,
+    index: u64,
+}
+
+impl Log {
+    fn apply(&mut self, change: Change) -> Result<Applied, Fault> {
+        self.index += 1;
+        self.state.apply(self.index, 1, Command { decided_term: 1, request_id: 0, change: Some(change) })
+    }
+
+    fn set(&mut self, change: SetLimit) -> Result<Applied, Fault> {
+        self.apply(Change::SetLimit(SetLimit { name: "v".into(), ..change }))
+    }
+
+    fn set_cap(&mut self, cap: u32) -> u64 {
+        self.set(SetLimit { max_concurrent: Some(cap), ..Default::default() }).unwrap();
+        self.limit().record.version
+    }
+
+    fn open(&mut self) -> LeaseId {
+        self.apply(Change::OpenLease(OpenLease { limit: "v".into(), ..Default::default() })).unwrap();
+        LeaseId(self.index)
+    }
+
+    fn mark_enforced(&mut self, version: u64) {
+        self.apply(Change::MarkEnforced(MarkEnforced { name: "v".into(), version })).unwrap();
+    }
+
+    fn delete(&mut self) {
+        self.apply(Change::DeleteLimit(DeleteLimit { name: "v".into(), if_version: None })).unwrap();
+    }
+
+    fn limit(&self) -> &Limit {
+        self.state.limit("v").unwrap()
+    }
+}
+
+#[test]
+fn an_entry_decided_in_another_term_has_no_effect() {
+    let mut log = Log::default();
+    log.set_cap(5);
+    let lease = log.open();
+    let expiry = Some(Change::EndLease(EndLease { lease_id: lease.0 }));
+    let applied = log.state.apply(9, 2, Command { decided_term: 1, request_id: 0, change: expiry });
+    assert_eq!(applied, Ok(Applied::Nothing));
+    assert!(log.state.lease(lease).is_some());
+}
+
+#[test]
+fn a_stale_enforced_mark_is_ignored_even_when_the_cap_is_the_same_again() {
+    let mut log = Log::default();
+    log.set_cap(2);
+    log.open();
+    let first = log.set_cap(1);
+    log.set_cap(2);
+    let second = log.set_cap(1);
+    log.mark_enforced(first);
+    assert_eq!(log.limit().record.promised, 2);
+    log.mark_enforced(second);
+    assert_eq!(log.limit().record.promised, 1);
+}
+
+#[test]
+fn going_from_hold_to_stop_is_a_lowering() {
+    let mut log = Log::default();
+    log.set(SetLimit { max_concurrent: Some(5), hold: Some(true), ..Default::default() }).unwrap();
+    log.open();
+    assert!(log.limit().is_enforced());
+    log.set(SetLimit { hold: Some(false), ..Default::default() }).unwrap();
+    assert!(!log.limit().is_enforced());
+}
+
+#[test]
+fn a_limit_made_again_inherits_the_tombstones_promise_and_leases_but_not_its_settings() {
+    let mut log = Log::default();
+    log.set(SetLimit { max_concurrent: Some(50), grace_ms: Some(1), ..Default::default() }).unwrap();
+    let lease = log.open();
+    log.delete();
+    log.set_cap(10);
+    assert_eq!((log.limit().record.promised, log.limit().record.grace_ms), (50, DEFAULT_GRACE_MS));
+    assert!(log.limit().leases.contains(&lease));
+
+    log.delete();
+    log.apply(Change::EndLease(EndLease { lease_id: lease.0 })).unwrap();
+    assert_eq!(log.state, State::default());
+}
+
+#[test]
+fn a_shorter_term_never_shortens_the_wait_for_an_older_lease() {
+    let mut log = Log::default();
+    log.set_cap(5);
+    let old = log.open();
+    log.set(SetLimit { lease_ttl_ms: Some(60_000), ..Default::default() }).unwrap();
+    log.set(SetLimit { lease_ttl_ms: Some(1_000), ..Default::default() }).unwrap();
+    let new = log.open();
+    let terms = [old, new].map(|id| log.state.lease(id).unwrap().longest_term_ms);
+    assert_eq!(terms, [65_000, 6_000]);
+    assert_eq!(State::decode(&log.state.encode()).unwrap(), log.state);
+}
+
+#[test]
+fn setting_the_same_values_keeps_the_version_and_a_stale_version_changes_nothing() {
+    let mut log = Log::default();
+    let version = log.set_cap(5);
+    assert_eq!(log.set_cap(5), version);
+    let stale = log.set(SetLimit { max_concurrent: Some(9), if_version: Some(0), ..Default::default() });
+    assert_eq!(stale, Err(Fault::StaleVersion { expected: 0, actual: version }));
+    assert_eq!(log.limit().record.max_concurrent, 5);
+}

@@ -1,0 +1,30 @@
+//! Wire messages, checked names and ids. Internal to fleetcap: the Rust API on offer is `fleetcap-sdk`.
+#![doc(hidden)]
+
+pub mod bounds;
+mod codec;
+mod ids;
+mod names;
+mod time;
+
+pub use ids::{Account, AgentId, LeaseId, SlotId};
+pub use names::{Address, BadName, LimitName};
+pub use time::Moment;
+
+/// The public API.
+pub mod v1 {
+    tonic::include_proto!("fleetcap.v1");
+
+    /// The encoded descriptors of this package, for reflection and JSON.
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
+
+    pub use hold_request::Message as ToLeader;
+    pub use hold_response::Message as ToAgent;
+}
+
+/// What nodes store, and say to each other.
+pub mod internal {
+    tonic::include_proto!("fleetcap.internal.v1");
+
+    pub use command::Change;
+}
