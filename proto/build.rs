@@ -3,7 +3,8 @@
 use std::{env, error::Error, fs, path::PathBuf};
 
 const PUBLIC: &[&str] = &["fleetcap/v1/limit.proto", "fleetcap/v1/lease.proto", "fleetcap/v1/cluster.proto"];
-const INTERNAL: &[&str] = &["fleetcap/internal/v1/log.proto", "fleetcap/internal/v1/peer.proto"];
+const INTERNAL: &[&str] =
+    &["fleetcap/internal/v1/log.proto", "fleetcap/internal/v1/peer.proto", "fleetcap/internal/v1/disk.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=fleetcap");

@@ -20,6 +20,20 @@ pub mod v1 {
 
     pub use hold_request::Message as ToLeader;
     pub use hold_response::Message as ToAgent;
+
+    impl ToLeader {
+        /// False for upkeep, which is sent whether or not calls are made.
+        pub fn moves_permits(&self) -> bool {
+            matches!(self, Self::Borrow(_) | Self::Return(_))
+        }
+    }
+
+    impl ToAgent {
+        /// False for upkeep, which is sent whether or not calls are made.
+        pub fn moves_permits(&self) -> bool {
+            matches!(self, Self::Grant(_) | Self::Recall(_) | Self::Saturated(_) | Self::Advice(_))
+        }
+    }
 }
 
 /// What nodes store, and say to each other.

@@ -1,0 +1,44 @@
+//! Estimates how many calls a pod would have in flight with no cap.
+
+use std::time::Duration;
+
+use crate::pool::Pool;
+
+/// Assumed until a call has been timed.
+const DEFAULT_HOLD_SECONDS: f64 = 0.2;
+const MAX_ESTIMATE: f64 = 1e8;
+const NEGLIGIBLE: f64 = 0.02;
+
+#[derive(Default)]
+pub struct Demand {
+    pub calls: f64,
+    /// 0 until a call has been timed.
+    pub hold_seconds: f64,
+    admitted: u64,
+}
+
+impl Demand {
+    pub fn sample(&mut self, elapsed: Duration, pool: &Pool) {
+        let usage = pool.take_usage();
+        if usage.timed_calls > 0 {
+            let timed = f64::from(usage.timed_calls);
+            let weight = if self.hold_seconds == 0.0 { 1.0 } else { timed / (timed + 16.0) };
+            self.hold_seconds += weight * (usage.timed_total.as_secs_f64() / timed - self.hold_seconds);
+        }
+
+        // By Little's law, refused calls would have added their rate times the time that a call takes.
+        let hold_seconds = if self.hold_seconds == 0.0 { DEFAULT_HOLD_SECONDS } else { self.hold_seconds };
+        let refused = f64::from(usage.refused) / elapsed.as_secs_f64().max(0.001) * hold_seconds;
+        let sample = (f64::from(pool.in_flight() + pool.waiting().0) + refused).min(MAX_ESTIMATE);
+
+        // A steady load varies by about its square root. Anything well beyond that is a change, to follow fast.
+        let untouched =
+            std::mem::replace(&mut self.admitted, pool.admitted()) == self.admitted && sample == 0.0;
+        let changed = (sample - self.calls).abs() > 3.0 * (self.calls + 0.5).sqrt();
+        let weight = if changed || (untouched && self.calls > 1.0) { 0.7 } else { 0.2 };
+        self.calls += weight * (sample - self.calls);
+        if self.calls < NEGLIGIBLE {
+            self.calls = 0.0;
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Why a call was not made, or not finished.
+
+use std::{fmt, sync::Arc};
+
+/// A call was refused, and so never made.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("limit {limit:?} refused the call ({reason}): {}", reason.explanation())]
+pub struct Refusal {
+    pub(crate) limit: Arc<str>,
+    pub(crate) reason: Reason,
+}
+
+impl Refusal {
+    /// Why.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The name of the limit that refused it.
+    pub fn limit(&self) -> &str {
+        &self.limit
+    }
+}
+
+/// Why a call was refused. It displays as the word used in metrics, such as `no_lease`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The limit is at its cap.
+    Full,
+    /// The limit is at its cap, and so is the bulkhead's queue.
+    QueueFull,
+    /// The call waited in the queue for as long as it may.
+    WaitTimeout,
+    /// The control plane has not been reached in time.
+    NoLease,
+    /// There is no limit of that name. Once it is created, calls are admitted.
+    UnknownLimit,
+    /// The client is shutting down.
+    ShuttingDown,
+}
+
+impl Reason {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Full,
+        Self::QueueFull,
+        Self::WaitTimeout,
+        Self::NoLease,
+        Self::UnknownLimit,
+        Self::ShuttingDown,
+    ];
+
+    /// The word used in metrics, such as `no_lease`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Full => "full",
+            Self::QueueFull => "queue_full",
+            Self::WaitTimeout => "wait_timeout",
+            Self::NoLease => "no_lease",
+            Self::UnknownLimit => "unknown_limit",
+            Self::ShuttingDown => "shutting_down",
+        }
+    }
+
+    pub(crate) fn of(refusal: fleetcap_agent::pool::Refusal) -> Self {
+        use fleetcap_agent::pool::Refusal::*;
+        match refusal {
+            Full => Self::Full,
+            NoLease => Self::NoLease,
+            UnknownLimit => Self::UnknownLimit,
+            ShuttingDown => Self::ShuttingDown,
+        }
+    }
+
+    fn explanation(self) -> &'static str {
+        match self {
+            Self::Full => "it is at its cap",
+            Self::QueueFull => "it is at its cap and the queue is full",
+            Self::WaitTimeout => "no permit came in time",
+            Self::NoLease => "the control plane has not been reached in time",
+            Self::UnknownLimit => "it does not exist; check the name, or create it with `fleetcap limit set`",
+            Self::ShuttingDown => "the client is shutting down",
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// Why fleetcap ended a call that it had started. The other side may have acted on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum Abort {
+    /// It ran for longer than the bulkhead's timeout.
+    #[error("the call was cancelled (timed_out): it outran the bulkhead's timeout")]
+    TimedOut,
+    /// Its permit was about to go to another pod.
+    #[error("the call was cancelled (lease_lost): its permit was about to go to another pod")]
+    LeaseLost,
+}
+
+/// Why [`Bulkhead::run`](crate::Bulkhead::run) has no result. The call's own error is part of its result.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RunError {
+    /// The call was never made.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The call was started, and then cancelled.
+    #[error(transparent)]
+    Aborted(#[from] Abort),
+}
+
+/// A client could not be made. An unreachable control plane is no such error.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot make a fleetcap client: {0}")]
+pub struct ConfigError(pub(crate) String);
