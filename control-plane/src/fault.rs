@@ -17,9 +17,7 @@ pub enum Fault {
     /// Nothing was done, so the request may be sent elsewhere.
     #[error("this node is not the leader")]
     NotLeader,
-    #[error(
-        "the leader changed before the change was confirmed; read the state to see whether it took effect"
-    )]
+    #[error("the leader did not confirm the change; read the state to see whether it took effect")]
     OutcomeUnknown,
     #[error("a newer stream or term has replaced this one")]
     Superseded,
@@ -35,4 +33,9 @@ impl Fault {
 
 pub fn parse_name(field: &str, name: &str) -> Result<LimitName, Fault> {
     name.parse().map_err(|problem| Fault::invalid(field, problem))
+}
+
+/// An empty name means all limits.
+pub fn parse_optional_name(field: &str, name: &str) -> Result<Option<LimitName>, Fault> {
+    (!name.is_empty()).then(|| parse_name(field, name)).transpose()
 }

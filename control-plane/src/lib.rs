@@ -7,10 +7,16 @@
 mod allocator;
 pub mod consensus;
 pub mod fault;
+pub mod founding;
+mod grpc;
+mod http;
 pub mod leader;
 mod ledger;
 pub mod replica;
+mod runtime;
+pub mod server;
 pub mod state;
+pub mod store;
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -9,6 +9,10 @@ use fleetcap_proto::{
 use super::Replica;
 
 impl Replica {
+    pub fn term(&self) -> u64 {
+        self.consensus.term()
+    }
+
     /// The Raft id of the node that this one takes to be the leader, and its term.
     pub fn known_leader(&self) -> Option<(u64, u64)> {
         let id = self.consensus.leader_id().filter(|id| *id != self.raft_id || self.leader.is_some())?;

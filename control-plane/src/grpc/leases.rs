@@ -1,0 +1,55 @@
+//! `LeaseService`.
+
+use fleetcap_proto::{
+    LeaseId,
+    internal::{Change, EvictLease},
+    v1::{lease_service_client::LeaseServiceClient as Client, lease_service_server::LeaseService, *},
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, hold::HoldStream, page_size};
+use crate::{
+    fault::{Fault, parse_optional_name},
+    replica::{self, Query, Reply},
+};
+
+#[tonic::async_trait]
+impl LeaseService for Api {
+    type HoldStream = HoldStream;
+
+    async fn hold(&self, request: Request<Streaming<HoldRequest>>) -> Result<Response<HoldStream>, Status> {
+        self.open_stream(request).await.map(Response::new)
+    }
+
+    async fn list_leases(
+        &self,
+        request: Request<ListLeasesRequest>,
+    ) -> Result<Response<ListLeasesResponse>, Status> {
+        let page = request.get_ref();
+        let after = match page.page_token.as_str() {
+            "" => 0,
+            token => token
+                .parse()
+                .map_err(|_| Fault::invalid("page_token", "pass on a next_page_token as it is"))?,
+        };
+        let limit = parse_optional_name("limit", &page.limit)?;
+        let query = Query::Leases { limit, after: LeaseId(after), page_size: page_size(page.page_size) };
+        let respond = |Reply { leases, more, .. }| {
+            let next_page_token =
+                leases.last().filter(|_| more).map(|last| last.id.to_string()).unwrap_or_default();
+            ListLeasesResponse { leases, next_page_token }
+        };
+        let relay = async |leader, request| Client::new(leader).list_leases(request).await;
+        self.answer(request, replica::Request::Query(query), respond, relay).await
+    }
+
+    async fn evict_lease(
+        &self,
+        request: Request<EvictLeaseRequest>,
+    ) -> Result<Response<EvictLeaseResponse>, Status> {
+        let EvictLeaseRequest { id, force } = *request.get_ref();
+        let work = replica::Request::Change(Change::EvictLease(EvictLease { lease_id: id, force }));
+        let relay = async |leader, request| Client::new(leader).evict_lease(request).await;
+        self.answer(request, work, |_| EvictLeaseResponse {}, relay).await
+    }
+}

@@ -1,0 +1,75 @@
+//! `LimitService`.
+
+use fleetcap_proto::{
+    internal::{Change, DeleteLimit},
+    v1::{limit_service_client::LimitServiceClient as Client, limit_service_server::LimitService, *},
+};
+use tonic::{Request, Response, Status};
+
+use super::{Api, page_size, settings, watch::WatchStream};
+use crate::{
+    fault::parse_name,
+    replica::{self, Query, Reply},
+};
+
+#[tonic::async_trait]
+impl LimitService for Api {
+    async fn set_limit(
+        &self,
+        request: Request<SetLimitRequest>,
+    ) -> Result<Response<SetLimitResponse>, Status> {
+        let work = replica::Request::Change(Change::SetLimit(settings::check(request.get_ref())?));
+        let respond = |mut reply: Reply| SetLimitResponse { limit: reply.limits.pop() };
+        self.answer(request, work, respond, async |leader, request| {
+            Client::new(leader).set_limit(request).await
+        })
+        .await
+    }
+
+    async fn get_limit(
+        &self,
+        request: Request<GetLimitRequest>,
+    ) -> Result<Response<GetLimitResponse>, Status> {
+        let work = replica::Request::Query(Query::Limit(parse_name("name", &request.get_ref().name)?));
+        let respond = |mut reply: Reply| GetLimitResponse { limit: reply.limits.pop() };
+        self.answer(request, work, respond, async |leader, request| {
+            Client::new(leader).get_limit(request).await
+        })
+        .await
+    }
+
+    async fn list_limits(
+        &self,
+        request: Request<ListLimitsRequest>,
+    ) -> Result<Response<ListLimitsResponse>, Status> {
+        let page = request.get_ref();
+        let query = Query::Limits { after: page.page_token.clone(), page_size: page_size(page.page_size) };
+        let respond = |Reply { limits, more, .. }| {
+            let next_page_token =
+                limits.last().filter(|_| more).map(|last| last.name.clone()).unwrap_or_default();
+            ListLimitsResponse { limits, next_page_token }
+        };
+        let relay = async |leader, request| Client::new(leader).list_limits(request).await;
+        self.answer(request, replica::Request::Query(query), respond, relay).await
+    }
+
+    async fn delete_limit(
+        &self,
+        request: Request<DeleteLimitRequest>,
+    ) -> Result<Response<DeleteLimitResponse>, Status> {
+        let DeleteLimitRequest { name, if_version } = request.get_ref().clone();
+        parse_name("name", &name)?;
+        let work = replica::Request::Change(Change::DeleteLimit(DeleteLimit { name, if_version }));
+        let relay = async |leader, request| Client::new(leader).delete_limit(request).await;
+        self.answer(request, work, |_| DeleteLimitResponse {}, relay).await
+    }
+
+    type WatchLimitsStream = WatchStream;
+
+    async fn watch_limits(
+        &self,
+        request: Request<WatchLimitsRequest>,
+    ) -> Result<Response<WatchStream>, Status> {
+        self.watch(request).await.map(Response::new)
+    }
+}

@@ -1,0 +1,101 @@
+//! The gRPC services.
+
+mod cluster;
+mod hold;
+mod leases;
+mod limits;
+mod peer;
+mod route;
+mod settings;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+use fleetcap_proto::{
+    bounds::MAX_REQUEST_BYTES,
+    internal::peer_service_server::PeerServiceServer,
+    v1::{
+        self, cluster_service_server::ClusterServiceServer, lease_service_server::LeaseServiceServer,
+        limit_service_server::LimitServiceServer,
+    },
+};
+use tokio::{net::TcpListener, sync::Semaphore};
+use tonic::{
+    server::NamedService,
+    transport::{Server, server::TcpIncoming},
+};
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use crate::runtime::node::Node;
+
+const MAX_WATCHERS: usize = 1_000;
+const MAX_PAGE_SIZE: usize = 1_000;
+/// A follower relays all its agents over one connection.
+const MAX_STREAMS_PER_CONNECTION: u32 = 60_000;
+const PUBLIC_SERVICES: [&str; 3] =
+    [LimitServiceServer::<Api>::NAME, LeaseServiceServer::<Api>::NAME, ClusterServiceServer::<Api>::NAME];
+
+#[derive(Clone)]
+struct Api {
+    node: Arc<Node>,
+    watchers: Arc<Semaphore>,
+    /// One snapshot is received at a time, since it is held in memory.
+    receiving_snapshot: Arc<Semaphore>,
+}
+
+pub async fn serve(
+    node: Arc<Node>,
+    listener: TcpListener,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure();
+        builder
+            .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let api = Api {
+        node: node.clone(),
+        watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
+        receiving_snapshot: Arc::new(Semaphore::new(1)),
+    };
+    let server = Server::builder()
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+        // Otherwise the leader takes a relay whose agents all give up at once for an attack.
+        .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS_PER_CONNECTION as usize))
+        .http2_keepalive_interval(Some(Duration::from_secs(20)))
+        .add_service(LimitServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(LeaseServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(ClusterServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(PeerServiceServer::new(api))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    // The server's own setting is ignored for a listener made elsewhere, and Nagle would add 40 ms to a borrow.
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    tokio::select! {
+        biased;
+        () = report_health(&node, reporter) => Ok(()),
+        outcome = server.serve_with_incoming_shutdown(incoming, stop) => Ok(outcome?),
+    }
+}
+
+async fn report_health(node: &Node, reporter: HealthReporter) {
+    let (mut phase, mut leadership) = (node.phase.subscribe(), node.leadership.subscribe());
+    loop {
+        let status =
+            if node.readiness().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+        for service in PUBLIC_SERVICES.into_iter().chain([""]) {
+            reporter.set_service_status(service, status).await;
+        }
+        tokio::select! {
+            _ = phase.changed() => {}
+            _ = leadership.changed() => {}
+        }
+    }
+}
+
+fn page_size(requested: u32) -> usize {
+    if requested == 0 { MAX_PAGE_SIZE } else { MAX_PAGE_SIZE.min(requested as usize) }
+}

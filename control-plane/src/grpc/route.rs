@@ -1,0 +1,153 @@
+//! Gets a call to the leader, wherever that is.
+
+use std::{error::Error, time::Duration};
+
+use tokio::{sync::watch, time::timeout};
+use tonic::{Code, Request, Response, Status, metadata::MetadataValue, transport::Channel};
+
+use super::Api;
+use crate::{
+    fault::Fault,
+    replica::{self, Reply},
+    runtime::node::Leadership,
+};
+
+/// On a request: do not relay it again, or two nodes with stale views could pass it back and forth.
+const RELAYED: &str = "fleetcap-relayed";
+/// On a status: nothing was done.
+const NOT_LEADER: &str = "fleetcap-not-leader";
+/// Sees an election out.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Whether a call may be made again when it is unknown if the leader got it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Repeat {
+    Harmless,
+    Never,
+}
+
+pub struct Route {
+    relayed: bool,
+    leadership: watch::Receiver<Leadership>,
+}
+
+impl Route {
+    pub fn is_relayed(&self) -> bool {
+        self.relayed
+    }
+
+    /// Completes when the leader that was last tried is no longer the one. Streams must end then.
+    pub async fn leader_changed(&mut self) {
+        let _ = self.leadership.changed().await;
+    }
+}
+
+impl Api {
+    pub(super) fn route<T>(&self, request: &Request<T>) -> Route {
+        Route {
+            relayed: request.metadata().contains_key(RELAYED),
+            leadership: self.node.leadership.subscribe(),
+        }
+    }
+
+    /// Makes `attempt` on whichever node leads, until one has an answer.
+    pub(super) async fn on_leader<T, F: Future<Output = Result<T, Status>>>(
+        &self,
+        route: &mut Route,
+        repeat: Repeat,
+        patience: Duration,
+        attempt: impl Fn(Leadership) -> F,
+    ) -> Result<T, Status> {
+        let mut under_way = false;
+        let attempts = async {
+            loop {
+                let leadership = route.leadership.borrow_and_update().clone();
+                // A copy, so that waiting for a change does not use it up.
+                let unchanged = route.leadership.clone();
+                let changed = async || drop(unchanged.clone().changed().await);
+                under_way = true;
+                let outcome = match leadership {
+                    Leadership::Local => attempt(leadership).await,
+                    _ if route.relayed => return Err(Fault::NotLeader.into()),
+                    Leadership::Unknown => Err(Fault::NotLeader.into()),
+                    // A frozen leader never answers.
+                    Leadership::Remote(..) => tokio::select! {
+                        outcome = attempt(leadership) => outcome,
+                        () = changed() => Err(Fault::OutcomeUnknown.into()),
+                    },
+                };
+                under_way = false;
+                match outcome {
+                    Err(status) if never_ran(&status) => {}
+                    Err(status) if was_cut_off(&status) && repeat == Repeat::Harmless => {}
+                    Err(status) if was_cut_off(&status) => return Err(Fault::OutcomeUnknown.into()),
+                    outcome => return outcome,
+                }
+                let _ = timeout(RETRY_INTERVAL, changed()).await;
+            }
+        };
+        timeout(patience, attempts).await.unwrap_or_else(|_| {
+            Err(match self.node.readiness() {
+                _ if under_way && repeat == Repeat::Never => Fault::OutcomeUnknown.into(),
+                Err(obstacle) => Status::unavailable(obstacle),
+                Ok(()) => Status::unavailable("the leader did not answer in time; try again"),
+            })
+        })
+    }
+
+    /// Answers a unary call: here by `work` and `respond`, or elsewhere by `relay`.
+    pub(super) async fn answer<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        request: Request<Q>,
+        work: replica::Request,
+        respond: impl Fn(Reply) -> A,
+        relay: impl Fn(Channel, Request<Q>) -> F,
+    ) -> Result<Response<A>, Status> {
+        let repeat =
+            if matches!(work, replica::Request::Query(_)) { Repeat::Harmless } else { Repeat::Never };
+        let (message, work, respond, relay) = (request.get_ref(), &work, &respond, &relay);
+        let attempt = |leadership| async move {
+            match leadership {
+                Leadership::Remote(_, channel) => {
+                    Ok(relay(channel, relayed(message.clone())).await?.into_inner())
+                }
+                _ => Ok(respond(self.node.request(work.clone()).await?)),
+            }
+        };
+        self.on_leader(&mut self.route(&request), repeat, PATIENCE, attempt).await.map(Response::new)
+    }
+}
+
+pub fn relayed<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.metadata_mut().insert(RELAYED, MetadataValue::from_static("1"));
+    request
+}
+
+fn never_ran(status: &Status) -> bool {
+    let mut causes = std::iter::successors(status.source(), |cause| (*cause).source());
+    status.metadata().contains_key(NOT_LEADER) || causes.any(|cause| cause.is::<tonic::ConnectError>())
+}
+
+/// Only a status made by the transport has a source.
+fn was_cut_off(status: &Status) -> bool {
+    status.code() == Code::Unavailable || status.source().is_some()
+}
+
+impl From<Fault> for Status {
+    fn from(fault: Fault) -> Self {
+        let code = match fault {
+            Fault::Invalid(_) => Code::InvalidArgument,
+            Fault::UnknownLimit(_) | Fault::UnknownLease(_) => Code::NotFound,
+            Fault::StaleVersion { .. } => Code::Aborted,
+            Fault::Exhausted(_) => Code::ResourceExhausted,
+            Fault::NotLeader | Fault::OutcomeUnknown | Fault::Superseded | Fault::Silent => Code::Unavailable,
+        };
+        let mut status = Self::new(code, fault.to_string());
+        if fault == Fault::NotLeader {
+            status.metadata_mut().insert(NOT_LEADER, MetadataValue::from_static("1"));
+        }
+        status
+    }
+}

@@ -1,0 +1,192 @@
+//! Runs a replica in real time: one task owns it, and one thread owns the disk.
+
+pub mod metrics;
+pub mod node;
+pub mod peers;
+pub mod watchers;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, mpsc::SyncSender},
+    time::Duration,
+};
+
+use fleetcap_proto::{Moment, v1::HoldResponse};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep_until},
+};
+
+use node::{AgentSink, Input, Leadership, Node};
+use peers::Peers;
+use watchers::Watchers;
+
+use crate::{
+    consensus::{Batch, PeerInput, Store},
+    fault::Fault,
+    leader::{StreamId, StreamOutput},
+    replica::{Output, Replica, Reply, RequestId},
+};
+
+const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
+/// How many inputs may share one turn of the loop, and so one write.
+const MAX_INPUTS_PER_TURN: usize = 256;
+
+pub struct Runtime {
+    node: Arc<Node>,
+    replica: Replica,
+    /// The replica's time zero. A leader's clock may stand still in a suspend, since that only delays expiry.
+    origin: Instant,
+    peers: Peers,
+    disk: SyncSender<Batch>,
+    written: mpsc::Receiver<io::Result<()>>,
+    streams: BTreeMap<StreamId, AgentSink>,
+    replies: BTreeMap<RequestId, oneshot::Sender<Result<Reply, Fault>>>,
+    requests_made: u64,
+    watchers: Watchers,
+    known_leader: Option<(u64, u64)>,
+}
+
+impl Runtime {
+    /// `replica` must have been made at [`Moment::ZERO`].
+    pub fn new(
+        node: Arc<Node>,
+        replica: Replica,
+        mut store: impl Store + Send + 'static,
+        peers: Peers,
+    ) -> io::Result<Self> {
+        let (disk, batches) = std::sync::mpsc::sync_channel::<Batch>(1);
+        let (report, written) = mpsc::channel(1);
+        let write_seconds = node.metrics.disk_write_seconds.clone();
+        std::thread::Builder::new().name("fleetcap-disk".into()).spawn(move || {
+            let write = |batch| write_seconds.observe_closure_duration(|| store.write(&batch));
+            batches.into_iter().map(write).try_for_each(|outcome| report.blocking_send(outcome))
+        })?;
+        Ok(Self {
+            node,
+            replica,
+            origin: Instant::now(),
+            peers,
+            disk,
+            written,
+            streams: BTreeMap::new(),
+            replies: BTreeMap::new(),
+            requests_made: 0,
+            watchers: Watchers::default(),
+            known_leader: None,
+        })
+    }
+
+    /// Returns only if a write fails, after which nothing on the disk can be trusted.
+    pub async fn run(
+        mut self,
+        mut inputs: mpsc::Receiver<Input>,
+        mut peer_inputs: mpsc::Receiver<PeerInput>,
+    ) -> io::Error {
+        let mut timer = std::pin::pin!(sleep_until(self.origin));
+        let mut publish_at = Moment::ZERO;
+        let (mut from_clients, mut from_peers) = (Vec::new(), Vec::new());
+        loop {
+            tokio::select! {
+                biased;
+                outcome = self.written.recv() => match outcome {
+                    Some(Ok(())) => self.replica.handle_written(self.now()),
+                    Some(Err(error)) => return error,
+                    None => return io::Error::other("the disk thread panicked"),
+                },
+                _ = peer_inputs.recv_many(&mut from_peers, MAX_INPUTS_PER_TURN) => {}
+                _ = inputs.recv_many(&mut from_clients, MAX_INPUTS_PER_TURN) => {}
+                () = &mut timer => {}
+            }
+            // Read after the inputs arrived, since a renewal must never be timed from before it was sent.
+            let now = self.now();
+            from_peers.drain(..).for_each(|input| self.replica.handle_peer(now, input));
+            from_clients.drain(..).for_each(|input| self.handle(now, input));
+            if now >= self.replica.next_timeout() {
+                self.replica.handle_timeout(now);
+            }
+            while let Some(output) = self.replica.poll(now) {
+                self.carry_out(now, output);
+            }
+            self.announce_leader();
+            if now >= publish_at {
+                publish_at = now + PUBLISH_INTERVAL;
+                self.watchers.publish(&mut self.replica, now);
+            }
+            let wake_at = self.origin + self.replica.next_timeout().min(publish_at).since(Moment::ZERO);
+            if wake_at != timer.deadline() || timer.is_elapsed() {
+                timer.as_mut().reset(wake_at);
+            }
+        }
+    }
+
+    fn now(&self) -> Moment {
+        Moment::ZERO + self.origin.elapsed()
+    }
+
+    fn handle(&mut self, now: Moment, input: Input) {
+        match input {
+            Input::StreamOpened(id, sink) => {
+                self.streams.insert(id, sink);
+                self.replica.handle_stream_opened(now, id);
+            }
+            Input::StreamMessage(id, message) => {
+                self.node.metrics.count_received(&message);
+                self.replica.handle_stream_message(now, id, message);
+            }
+            Input::StreamClosed(id) => self.drop_stream(now, id),
+            Input::Request(request, reply) => {
+                self.requests_made += 1;
+                self.replies.insert(RequestId(self.requests_made), reply);
+                self.replica.handle_request(RequestId(self.requests_made), request);
+            }
+            Input::Watch(mailbox) if self.replica.leader().is_some() => {
+                self.watchers.add(&mailbox, &self.replica, now)
+            }
+            Input::Watch(_) => {}
+            Input::Inspect(look) => look(&self.replica, now),
+            Input::HandOver => self.replica.hand_over(now),
+        }
+    }
+
+    fn carry_out(&mut self, now: Moment, output: Output) {
+        match output {
+            Output::Peer(message) => self.peers.send(&message),
+            // If the thread is gone, the loop is about to hear of it.
+            Output::Write(batch) => drop(self.disk.try_send(batch)),
+            Output::Reply(id, reply) => drop(self.replies.remove(&id).map(|waiting| waiting.send(reply))),
+            Output::Stream(StreamOutput::Send(id, message)) => {
+                self.node.metrics.count_sent(&message);
+                let response = Ok(HoldResponse { message: Some(message) });
+                // Skipping a message would break the count, so an agent that does not read loses its stream.
+                if self.streams.get(&id).is_some_and(|sink| sink.responses.try_send(response).is_err()) {
+                    self.drop_stream(now, id);
+                }
+            }
+            Output::Stream(StreamOutput::Close(id, fault)) => {
+                if matches!(fault, Fault::Invalid(_) | Fault::Exhausted(_)) {
+                    tracing::warn!(cause = ?fault.to_string(), "closed an agent's stream");
+                }
+                drop(self.streams.remove(&id).map(|sink| sink.responses.try_send(Err(fault.into()))));
+            }
+        }
+    }
+
+    fn drop_stream(&mut self, now: Moment, id: StreamId) {
+        self.streams.remove(&id);
+        self.replica.handle_stream_closed(now, id);
+    }
+
+    fn announce_leader(&mut self) {
+        if std::mem::replace(&mut self.known_leader, self.replica.known_leader()) == self.known_leader {
+            return;
+        }
+        self.watchers.clear();
+        self.node.leadership.send_replace(match self.known_leader.map(|(id, _)| self.peers.relay_to(id)) {
+            None => Leadership::Unknown,
+            Some(None) => Leadership::Local,
+            Some(Some((address, channel))) => Leadership::Remote(address, channel),
+        });
+    }
+}

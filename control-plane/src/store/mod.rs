@@ -1,0 +1,122 @@
+//! A node's data directory. One that is newer or damaged is refused, and left as it was.
+
+mod files;
+mod sled_log;
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
+
+use fleetcap_proto::internal::Identity;
+use prost::Message;
+
+use sled_log::LOG_DIR;
+pub use sled_log::SledLog;
+
+use crate::consensus::Store;
+
+const FORMAT_VERSION: u32 = 1;
+const FORMAT: &str = "FORMAT";
+const FORMAT_PREFIX: &str = "fleetcap data format ";
+/// Becomes `FORMAT` as the last step of making a directory, so that one left half made is known for what it is.
+const FORMAT_PENDING: &str = "FORMAT.pending";
+const IDENTITY: &str = "identity";
+const TRIAL_DIR: &str = "trial";
+
+pub struct DataDir {
+    path: PathBuf,
+    pub identity: Identity,
+    _lock: File,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("another fleetcap process is using it")]
+    InUse,
+    #[error(
+        "it is not empty and has no {FORMAT} file, so it is not fleetcap's, or is damaged; nothing was changed"
+    )]
+    Foreign,
+    #[error(
+        "it has format {0}, and this fleetcap reads only {FORMAT_VERSION}; use a newer one. Nothing was changed"
+    )]
+    Newer(u32),
+    #[error("it is damaged ({0}); nothing was changed")]
+    Damaged(io::Error),
+    #[error(transparent)]
+    Io(io::Error),
+}
+
+impl From<io::Error> for OpenError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidData | ErrorKind::NotFound | ErrorKind::UnexpectedEof => Self::Damaged(error),
+            _ => Self::Io(error),
+        }
+    }
+}
+
+impl DataDir {
+    /// Opens a directory, or makes one for a node called `node_id`.
+    pub fn open(path: &Path, node_id: &str) -> Result<Self, OpenError> {
+        fs::create_dir_all(path).map_err(OpenError::Io)?;
+        let lock = File::open(path)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => OpenError::InUse,
+            TryLockError::Error(error) => OpenError::Io(error),
+        })?;
+        if !path.join(FORMAT).try_exists()? {
+            create(path, node_id)?;
+        }
+        let format = fs::read_to_string(path.join(FORMAT))?;
+        match format.trim().strip_prefix(FORMAT_PREFIX).and_then(|version| version.parse().ok()) {
+            Some(FORMAT_VERSION) => {}
+            Some(newer) if newer > FORMAT_VERSION => return Err(OpenError::Newer(newer)),
+            _ => return Err(files::damaged(format!("{FORMAT} names no format")).into()),
+        }
+        let identity =
+            Identity::decode(&*files::read_sealed(&path.join(IDENTITY))?).map_err(files::damaged)?;
+        Ok(Self { path: path.to_owned(), identity, _lock: lock })
+    }
+
+    /// sled repairs what it opens by cutting off whatever it cannot read, so it is first tried on a copy.
+    pub fn open_log(&self) -> Result<SledLog, OpenError> {
+        let trial = self.path.join(TRIAL_DIR);
+        files::remove_dir_if_present(&trial)?;
+        let outcome = files::copy_dir(&self.path.join(LOG_DIR), &trial).and_then(|()| {
+            let load = || SledLog::open(&self.path, TRIAL_DIR)?.load().map(drop);
+            std::panic::catch_unwind(load).unwrap_or_else(|_| Err(files::damaged("sled cannot read the log")))
+        });
+        files::remove_dir_if_present(&trial)?;
+        outcome?;
+        Ok(SledLog::open(&self.path, LOG_DIR)?)
+    }
+
+    pub fn save_identity(&self) -> io::Result<()> {
+        save_identity(&self.path, &self.identity)
+    }
+}
+
+fn create(path: &Path, node_id: &str) -> Result<(), OpenError> {
+    let half_made = path.join(FORMAT_PENDING).try_exists()?;
+    // A freshly formatted volume is not quite empty.
+    let mut names = fs::read_dir(path)?.map(|entry| entry.map(|entry| entry.file_name()));
+    if !half_made && names.any(|name| !name.is_ok_and(|name| name == "lost+found")) {
+        return Err(OpenError::Foreign);
+    }
+    fs::write(path.join(FORMAT_PENDING), format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n"))?;
+    files::sync(&path.join(FORMAT_PENDING))?;
+    files::remove_dir_if_present(&path.join(LOG_DIR))?;
+    SledLog::create(path)?;
+    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+    save_identity(path, &Identity { node_id: node_id.into(), raft_id: (high ^ low).max(1), cluster: None })?;
+    fs::rename(path.join(FORMAT_PENDING), path.join(FORMAT))?;
+    files::sync(path)?;
+    Ok(files::sync(&path.join(".."))?)
+}
+
+fn save_identity(path: &Path, identity: &Identity) -> io::Result<()> {
+    files::replace(path, IDENTITY, &files::sealed(&identity.encode_to_vec()))
+}
