@@ -13,11 +13,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("public.bin"), prost::Message::encode_to_vec(&public))?;
 
     for files in [public, protox::compile(INTERNAL, ["."])?] {
+        let mut config = tonic_prost_build::Config::new();
+        config.enable_type_names();
         tonic_prost_build::configure()
             // Ordered maps keep replicas and simulations deterministic.
             .btree_map(".")
             .codec_path("crate::codec::SmallBufferCodec")
-            .compile_fds(files)?;
+            .compile_fds_with_config(files, config)?;
     }
     Ok(())
 }

@@ -52,6 +52,7 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// Empty for a single node, or for one that has already joined its cluster.
     pub peers: Vec<Peer>,
+    pub allow_unauthenticated: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +73,8 @@ pub enum Error {
 pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
     config.peers.sort_by(|a, b| a.node_id.cmp(&b.node_id));
     check_peers(&config)?;
-    let (grpc_listener, http_listener) = (listen(&config.listen).await?, listen(&config.http_listen).await?);
+    let grpc_listener = listen(&config.listen, config.allow_unauthenticated).await?;
+    let http_listener = listen(&config.http_listen, config.allow_unauthenticated).await?;
     let unusable = |error| Error::DataDir(config.data_dir.clone(), error);
     let node_id = config.node_id.as_deref().unwrap_or(DEFAULT_NODE_ID);
     let dir = DataDir::open(&config.data_dir, node_id).map_err(unusable)?;
@@ -208,9 +210,14 @@ async fn hand_over(node: &Node) {
     }
 }
 
-async fn listen(address: &Address) -> Result<TcpListener, Error> {
+async fn listen(address: &Address, allow_unauthenticated: bool) -> Result<TcpListener, Error> {
     let listener = async {
         let found = lookup_host(address.as_str()).await?.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
+        if !found.ip().is_loopback() && !allow_unauthenticated {
+            let remedy =
+                "whoever can connect could change any limit; pass --allow-unauthenticated to accept that";
+            return Err(io::Error::other(remedy));
+        }
         let socket = if found.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(found)?;

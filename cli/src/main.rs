@@ -1,0 +1,5 @@
+//! The `fleetcap` binary.
+
+fn main() -> std::process::ExitCode {
+    fleetcap::main()
+}

@@ -1,0 +1,64 @@
+//! Prints tables for people, and JSON for programs.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::Context;
+use fleetcap_proto::v1;
+use prost_reflect::{DescriptorPool, DynamicMessage};
+use tabwriter::TabWriter;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+impl Format {
+    pub fn print<M: prost::Name>(self, message: &M, table: impl FnOnce(&M) -> String) -> anyhow::Result<()> {
+        let text = match self {
+            Self::Table => table(message),
+            Self::Json => serde_json::to_string_pretty(&reflect(message)?)? + "\n",
+        };
+        Ok(io::stdout().write_all(text.as_bytes())?)
+    }
+}
+
+/// A form of the message that serialises as protobuf's standard JSON.
+pub fn reflect<M: prost::Name>(message: &M) -> anyhow::Result<DynamicMessage> {
+    let descriptor = DescriptorPool::decode(v1::DESCRIPTORS)?.get_message_by_name(&M::full_name());
+    Ok(DynamicMessage::decode(descriptor.context("no descriptor")?, &*message.encode_to_vec())?)
+}
+
+/// Every cell is made [`printable`].
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut writer = TabWriter::new(Vec::new()).minwidth(0);
+    let lines = rows.into_iter().map(|row| row.map(|cell| printable(&cell)).join("\t"));
+    for line in [header.join("\t")].into_iter().chain(lines) {
+        writeln!(writer, "{line}").expect("writing to memory cannot fail");
+    }
+    let aligned = writer.into_inner().expect("writing to memory cannot fail");
+    String::from_utf8_lossy(&aligned).lines().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+/// Pod names are other people's text, and must not steer the terminal.
+pub fn printable(text: &str) -> String {
+    let show = |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
+    text.chars().map(show).collect()
+}
+
+/// Exact, for settings.
+pub fn setting(duration: Option<prost_types::Duration>) -> String {
+    format!("{:?}", to_std(duration))
+}
+
+/// To a tenth of a second, for what is measured.
+pub fn seconds(duration: Duration) -> String {
+    format!("{:.1}s", duration.as_secs_f64())
+}
+
+pub fn to_std(duration: Option<prost_types::Duration>) -> Duration {
+    duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
+}

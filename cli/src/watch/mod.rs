@@ -1,0 +1,106 @@
+//! `fleetcap watch`.
+
+mod picture;
+mod screen;
+
+use std::{
+    convert::Infallible,
+    io::{self, Write},
+    time::Duration,
+};
+
+use fleetcap_proto::{
+    Address, LimitName,
+    v1::{WatchLimitsRequest, WatchLimitsResponse, limit_service_client::LimitServiceClient},
+};
+use tokio::{sync::mpsc, time::sleep};
+
+pub use picture::Picture;
+pub use screen::Screen;
+
+use crate::{
+    connection::{ClientArgs, connect, explain},
+    output::{Format, printable, reflect},
+};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this limit
+    name: Option<LimitName>,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+pub enum Update {
+    /// `first` starts a new picture.
+    Batch {
+        batch: WatchLimitsResponse,
+        first: bool,
+    },
+    Interrupted(String),
+}
+
+pub async fn run(Args { name, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
+    let mut stop = std::pin::pin!(crate::signals::stop_requested()?);
+    // A mistyped address should fail now; a later outage is sat out.
+    connect(&server).await?;
+    let mut picture = Picture::new(name.clone());
+    let mut updates = follow(server, name);
+    let mut screen = Screen::new();
+    loop {
+        let update = tokio::select! {
+            update = updates.recv() => update,
+            () = sleep(REDRAW_INTERVAL), if screen.is_live() && output == Format::Table => None,
+            () = &mut stop => return Ok(()),
+        };
+        match (output, update) {
+            (Format::Json, Some(Update::Batch { batch, .. })) => {
+                writeln!(io::stdout(), "{}", serde_json::to_string(&reflect(&batch)?)?)?;
+            }
+            (Format::Json, Some(Update::Interrupted(cause))) => {
+                eprintln!("reconnecting: {}", printable(&cause))
+            }
+            (_, update) => {
+                update.into_iter().for_each(|update| picture.update(update));
+                screen.draw(&picture.render())?;
+            }
+        }
+    }
+}
+
+/// Watches through failovers, until the receiver is dropped.
+pub fn follow(servers: Vec<Address>, name: Option<LimitName>) -> mpsc::Receiver<Update> {
+    let (updates, receiver) = mpsc::channel(1);
+    let request = WatchLimitsRequest { name: name.map(|name| name.to_string()).unwrap_or_default() };
+    tokio::spawn(async move {
+        let mut said = false;
+        while !updates.is_closed() {
+            let Err(cause) = watch_once(&servers, request.clone(), &updates, &mut said).await;
+            if !std::mem::replace(&mut said, true) {
+                let _ = updates.send(Update::Interrupted(cause.to_string())).await;
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+    });
+    receiver
+}
+
+async fn watch_once(
+    servers: &[Address],
+    request: WatchLimitsRequest,
+    updates: &mpsc::Sender<Update>,
+    interruption_said: &mut bool,
+) -> anyhow::Result<Infallible> {
+    let mut service = LimitServiceClient::new(connect(servers).await?);
+    let mut batches = service.watch_limits(request).await.map_err(explain)?.into_inner();
+    let mut first = true;
+    while let Some(batch) = batches.message().await.map_err(explain)? {
+        *interruption_said = false;
+        let update = Update::Batch { batch, first: std::mem::take(&mut first) };
+        updates.send(update).await.map_err(|_| anyhow::anyhow!("nobody is watching"))?;
+    }
+    anyhow::bail!("the node ended the watch")
+}
