@@ -1,1 +1,3 @@
+//! What fleetcap's tests and measurements are built from.
 
+pub mod real;
