@@ -7,6 +7,7 @@ use crate::pool::Pool;
 /// Assumed until a call has been timed.
 const DEFAULT_HOLD_SECONDS: f64 = 0.2;
 const MAX_ESTIMATE: f64 = 1e8;
+const SMALL_BURST: f64 = 4.0;
 const NEGLIGIBLE: f64 = 0.02;
 
 #[derive(Default)]
@@ -34,7 +35,9 @@ impl Demand {
         // A steady load varies by about its square root. Anything well beyond that is a change, to follow fast.
         let untouched =
             std::mem::replace(&mut self.admitted, pool.admitted()) == self.admitted && sample == 0.0;
-        let changed = (sample - self.calls).abs() > 3.0 * (self.calls + 0.5).sqrt();
+        // A rise must also be more than a small burst, or many bursty pods would add up to a false overload.
+        let spread = 3.0 * (self.calls + 0.5).sqrt();
+        let changed = !(self.calls - spread..self.calls + spread + SMALL_BURST).contains(&sample);
         let weight = if changed || (untouched && self.calls > 1.0) { 0.7 } else { 0.2 };
         self.calls += weight * (sample - self.calls);
         if self.calls < NEGLIGIBLE {

@@ -37,7 +37,8 @@ impl Allocator {
             let Some(&(.., account)) = takers.first() else { return };
             let portion = desk.ledger().free().div_ceil(takers.len() as u32);
             let want = self.roster.get(account).and_then(|pod| pod.ask).map_or(0, |ask| ask.want);
-            if self.give(now, account, want.min(portion), desk) == 0 {
+            let extra = if takers.len() == 1 { self.extra_for(account) } else { 0 };
+            if self.give(now, account, (want + extra).min(portion), desk) == 0 {
                 self.roster.edit(account, |pod| pod.set_stage(Stage::Blocked));
             }
         }
@@ -49,7 +50,9 @@ impl Allocator {
         {
             let Some((account, idle)) = self.best_lender(now) else { break };
             let lacking = self.roster.index().hunted - self.roster.index().probing;
-            self.recall_idle(now, account, (idle.ceil() as u64).clamp(1, lacking) as u32, desk);
+            let extra = self.roster.index().hunting.first().map_or(0, |hunter| self.extra_for(*hunter));
+            let needed = (idle.ceil() as u64).clamp(1, lacking) as u32;
+            self.recall_idle(now, account, (idle as u32).clamp(needed, needed + extra), desk);
         }
         if self.roster.index().probing > 0 {
             return;
@@ -66,6 +69,11 @@ impl Allocator {
                 claim => self.roster.edit(account, |pod| pod.set_stage(Stage::Claiming(claim))),
             }
         }
+    }
+
+    /// A busy pod that has just run out is likely to again, so it gets a little more than it asked for.
+    fn extra_for(&self, account: Account) -> u32 {
+        self.roster.get(account).filter(|_| !self.saturated).map_or(0, |pod| pod.holding() / 3)
     }
 
     fn best_lender(&self, now: Moment) -> Option<(Account, f64)> {
@@ -124,7 +132,9 @@ impl Allocator {
             let Some(ask) = &mut pod.ask else { return };
             let eager = ask.queued || (saturated && pod.demand >= EAGER_DEMAND);
             pod.quieted = saturated && (eager || desk.ledger().cap() == 0);
-            let quiet = if pod.quieted { long_quiet } else { BRIEF_QUIET };
+            // A queue that stays full asks less and less often.
+            let backoff = if ask.queued { now.since(ask.since) / 4 } else { BRIEF_QUIET };
+            let quiet = if pod.quieted { long_quiet } else { backoff.clamp(BRIEF_QUIET, long_quiet) };
             desk.say_saturated(account, quiet);
 
             ask.stage = if eager { Stage::Standing } else { Stage::Passive };

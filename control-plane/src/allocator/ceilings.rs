@@ -53,5 +53,5 @@ pub fn make_room(account: Account, need: u32, desk: &mut Desk) {
 }
 
 fn with_slack(permits: u32) -> u32 {
-    if permits == 0 { 0 } else { permits.saturating_mul(2).saturating_add(2) }
+    if permits == 0 { 0 } else { permits.saturating_mul(2).saturating_add(6) }
 }

@@ -35,8 +35,9 @@ pub struct Allocator {
     roster: Roster,
     /// Demand exceeds the cap, so chasing idle permits would cost more than it finds.
     saturated: bool,
-    /// Whether demand exceeded the cap at the last review.
+    /// Whether, at the last review, demand was well over the cap or had been over it for a while.
     overloaded: bool,
+    overloaded_since: Option<Moment>,
     /// When a hunt last failed.
     short_at: Moment,
     /// Recalls that found nothing since one last found something.

@@ -18,6 +18,7 @@ const INTERVAL_PER_POD: Duration = Duration::from_micros(50);
 const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a pod may keep its only permit while another has none.
 const TURN: Duration = Duration::from_millis(500);
+const LASTING_OVERLOAD: Duration = Duration::from_secs(3);
 /// Absorbs rounding, so that 50 permits among 10 equal pods make 5 each and not 4.999.
 const ROUNDING: f64 = 1e-6;
 
@@ -43,8 +44,11 @@ impl Allocator {
         let held: f64 = self.roster.responsive().map(|(_, pod)| f64::from(pod.held)).sum();
         let usable = (held + f64::from(desk.ledger().free())).min(desk.ledger().cap().into());
         let demand: f64 = demands.iter().sum();
-        self.overloaded = demand > usable;
-        if demand < 0.9 * usable || now > self.short_at + self.saturated_quiet() + ASK_LIFETIME {
+        // Estimates are noisy, and a false alarm costs refusals where a late one costs only messages.
+        self.overloaded_since = (demand > usable).then(|| self.overloaded_since.unwrap_or(now));
+        let lasting = self.overloaded_since.is_some_and(|since| now > since + LASTING_OVERLOAD);
+        self.overloaded = lasting || demand > 1.2 * usable;
+        if demand < usable || now > self.short_at + self.saturated_quiet() + ASK_LIFETIME {
             self.saturated = false;
         }
 
@@ -82,7 +86,7 @@ impl Allocator {
         for share in shares {
             let keeps_all = self.roster.get(share.account).is_some_and(|pod| pod.keep_idle.is_none());
             // Two thresholds, so that a noisy estimate does not flip the advice at every review.
-            let threshold = if keeps_all { 0.7 } else { 1.0 - ROUNDING };
+            let threshold = if keeps_all { 0.35 } else { 1.0 - ROUNDING };
             self.advise(share.account, (share.permits < threshold).then_some(0), desk);
         }
     }

@@ -206,8 +206,8 @@ impl Consensus {
 
     /// Asks the follower that is furthest along to take over.
     pub fn hand_over(&mut self, now: Moment) {
-        let followers = self.node.raft.prs().iter().filter(|(id, _)| self.has_heard_from(now, **id));
-        let successor = followers.map(|(id, progress)| (progress.matched, *id)).max();
+        let answering = self.heard_at.iter().filter(|(_, at)| now < **at + TICK * 3 * HEARTBEAT_TICKS as u32);
+        let successor = answering.map(|(id, _)| (self.lag(*id), *id)).min();
         if let (Some((_, id)), Some(_), None) = (successor, self.leading_term(), &self.writing) {
             self.node.transfer_leader(id);
         }
@@ -267,6 +267,9 @@ impl Consensus {
         let reads = ready.take_read_states();
 
         let mut light = self.node.advance(ready);
+        // `advance` leaves out the light ready's entries. raft-rs reads unapplied ones when it campaigns, and
+        // panics if they have been compacted.
+        self.node.advance_apply();
         self.events.extend(light.take_messages().into_iter().map(Event::Send));
         self.events.extend(light.take_committed_entries().into_iter().map(Event::Apply));
         // All entries are on disk by now and none is held back, so every committed one is queued before these.

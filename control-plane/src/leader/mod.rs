@@ -87,7 +87,7 @@ impl Leader {
             streams: BTreeMap::new(),
             expiry_checks: BTreeSet::new(),
             book_wakeups: BTreeSet::new(),
-            sweep_at: now,
+            sweep_at: now + streams::SWEEP_INTERVAL,
             renewals: VecDeque::new(),
             opens: BTreeMap::new(),
             proposals: VecDeque::new(),

@@ -19,7 +19,7 @@ const MESSAGE_COST: Duration = Duration::from_micros(50);
 const MAX_BURST: Duration = Duration::from_secs(1);
 /// Agents speak at least every two seconds.
 const MAX_SILENCE: Duration = Duration::from_secs(20);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+pub const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StreamId(pub u64);
