@@ -1,0 +1,36 @@
+//! Runs as many seeds as one likes, or replays one with its trace.
+
+use std::{num::NonZero, process::ExitCode};
+
+use fleetcap_tests::sim::campaign::{self, MUST_REACH};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, default_value_t = 10_000)]
+    seeds: u64,
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// Replay this one seed, and print all that happens
+    #[arg(long, value_name = "SEED")]
+    trace: Option<u64>,
+}
+
+pub fn run(args: &Args) -> ExitCode {
+    if let Some(seed) = args.trace {
+        campaign::run(seed, Some(Box::new(|line| println!("{line}"))));
+        return ExitCode::SUCCESS;
+    }
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+    match campaign::run_many(args.first..args.first + args.seeds, threads) {
+        Ok(tally) => {
+            let count = |what| tally.get(what).copied().unwrap_or(0);
+            MUST_REACH.iter().for_each(|what| println!("{:>12}  {what}", count(what)));
+            println!("{} seeds passed with no violation", args.seeds);
+            ExitCode::from(u8::from(MUST_REACH.iter().any(|what| count(what) == 0)))
+        }
+        Err(seed) => {
+            println!("seed {seed} failed; replay it with --trace {seed}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! What must hold after every event: the promise, and that replicas agree.
+
+use std::collections::BTreeSet;
+
+use fleetcap_control_plane::state::{Applied, State};
+use fleetcap_proto::{LeaseId, internal::Command, v1::LeaseTerms};
+use prost::Message;
+use raft::prelude::Entry;
+
+use super::{World, trace};
+
+pub struct Checker {
+    pub limits: Vec<Promise>,
+    /// The latest term in which any node has served as leader.
+    pub latest_term: u64,
+    /// The committed log, from index 1, each entry with a digest of the state after it.
+    log: Vec<(Entry, u32)>,
+    state: State,
+    /// Leases whose agents were last told `hold`.
+    holding: BTreeSet<LeaseId>,
+    forced_out: BTreeSet<LeaseId>,
+}
+
+#[derive(Clone, Default)]
+pub struct Promise {
+    /// The workload's calls, as the vendor counts them.
+    pub in_flight: u32,
+    /// The highest cap since the limit last reported `enforced`.
+    bound: u32,
+    /// The last log index at which the limit did not exist.
+    pub absent_at: u64,
+}
+
+impl Checker {
+    pub fn new(limits: usize) -> Self {
+        let (log, state, holding, forced_out) = Default::default();
+        Self { limits: vec![Promise::default(); limits], latest_term: 0, log, state, holding, forced_out }
+    }
+
+    pub fn note_terms(&mut self, told: &[LeaseTerms]) {
+        for terms in told {
+            let lease = LeaseId(terms.lease_id);
+            if terms.hold {
+                self.holding.insert(lease)
+            } else {
+                self.holding.remove(&lease)
+            };
+        }
+    }
+
+    pub fn committed(&self, index: u64) -> &Entry {
+        &self.log[index as usize - 1].0
+    }
+}
+
+fn digest(state: &State) -> u32 {
+    crc32fast::hash(&state.encode())
+}
+
+impl World {
+    /// The state that the committed log gives.
+    pub fn committed_state(&self) -> &State {
+        &self.checker.state
+    }
+
+    pub fn committed_index(&self) -> u64 {
+        self.checker.log.len() as u64
+    }
+
+    pub(super) fn check_promise(&self) {
+        for (limit, promise) in self.checker.limits.iter().enumerate().filter(|(_, p)| p.in_flight > p.bound)
+        {
+            let covered = self.calls_under_the_promise(limit);
+            assert!(
+                covered <= promise.bound,
+                "the vendor sees {covered} calls under a cap of {}",
+                promise.bound
+            );
+        }
+    }
+
+    /// Leaves out only what the guarantee says that it does not cover.
+    fn calls_under_the_promise(&self, limit: usize) -> u32 {
+        let checker = &self.checker;
+        let calls = self.pods.iter().flat_map(|pod| pod.calls.values().map(move |call| (pod, call)));
+        let covered =
+            calls.filter(|(_, call)| call.limit == limit && call.at_vendor).filter(|(pod, call)| {
+                let held_past_expiry =
+                    checker.holding.contains(&call.lease) && checker.state.lease(call.lease).is_none();
+                let frozen_past_grace =
+                    call.frozen && pod.bulkheads[limit].pool.is_lost(&call.ticket, &pod.clock.read(self.now));
+                !held_past_expiry && !frozen_past_grace && !checker.forced_out.contains(&call.lease)
+            });
+        covered.count() as u32
+    }
+
+    pub(super) fn check_node(&mut self, index: usize) {
+        let node = &self.nodes[index];
+        let Some(applied) = node.replica.as_ref().map(|replica| replica.applied_index()) else { return };
+        if let Some(term) = node.leading_term().filter(|term| *term > self.checker.latest_term) {
+            self.checker.latest_term = term;
+            trace!(self, "node {index} leads term {term}");
+            self.note("election");
+        }
+        while self.committed_index() < applied {
+            let entry = self.nodes[index]
+                .disk
+                .entry(self.committed_index() + 1)
+                .expect("applied entries are on disk");
+            self.commit(entry.clone());
+        }
+
+        let node = &mut self.nodes[index];
+        let checked = std::mem::replace(&mut node.checked_index, applied);
+        for entry in (checked + 1..=applied).filter_map(|index| node.disk.entry(index)) {
+            assert_eq!(entry, self.checker.committed(entry.index), "node {index} applied another entry");
+        }
+        if applied != checked && applied > 0 {
+            let state = digest(node.replica.as_ref().unwrap().state());
+            assert_eq!(
+                state,
+                self.checker.log[applied as usize - 1].1,
+                "node {index} has another state at {applied}"
+            );
+        }
+    }
+
+    fn commit(&mut self, entry: Entry) {
+        let command = Command::decode(&*entry.data).unwrap();
+        trace!(self, "committed {} in term {}: {:?}", entry.index, entry.term, command.change);
+        let checker = &mut self.checker;
+        let outcome = checker.state.apply(entry.index, entry.term, command);
+        for (name, promise) in self.limits.iter().zip(&mut checker.limits) {
+            let limit = checker.state.limit(name.as_str());
+            let cap = limit.map_or(0, |limit| limit.record.max_concurrent);
+            promise.bound =
+                if limit.is_none_or(|limit| limit.is_enforced()) { cap } else { promise.bound.max(cap) };
+            if checker.state.live_limit(name).is_err() {
+                promise.absent_at = entry.index;
+            }
+        }
+        checker.log.push((entry, digest(&checker.state)));
+
+        match outcome {
+            Ok(Applied::LeaseEnded { lease, forced: true }) => drop(checker.forced_out.insert(lease)),
+            Ok(Applied::Enforced(name)) => {
+                let limit = checker.state.limit(name.as_str()).unwrap();
+                let still_holding = limit.leases.iter().any(|lease| checker.holding.contains(lease));
+                assert!(
+                    limit.record.hold || !still_holding,
+                    "`stop` is reported enforced while a pod would hold"
+                );
+                self.note("lowering enforced");
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Runs an agent, as the real link does.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use fleetcap_agent::{
+    pool::Pool,
+    protocol::{Action, Agent, Config},
+};
+use fleetcap_proto::{LeaseId, Moment, v1::ToAgent};
+
+use super::{
+    Event, PodEvent, World,
+    clock::DriftingClock,
+    millis, trace,
+    workload::{Call, Load, Outcomes, Waiter},
+};
+
+pub const CANCEL_LINGER: Duration = millis(100);
+/// How long the link's thread takes to wake.
+const BELL_DELAY: Duration = Duration::from_micros(50);
+
+pub struct Pod {
+    /// `None` once the process has ended.
+    agent: Option<Agent>,
+    /// By limit.
+    pub bulkheads: Vec<Bulkhead>,
+    /// It knows only a load balancer's address, so it cannot go straight to the leader.
+    pub relayed: bool,
+    pub dials: u64,
+    pub(super) leaving: bool,
+    pub(super) clock: DriftingClock,
+    pub(super) stream: Option<u64>,
+    pub(super) calls: BTreeMap<u64, Call>,
+    pub(super) waiters: BTreeMap<u64, Waiter>,
+    pub(super) frozen_until: Moment,
+    /// By node.
+    pub(super) cuts: BTreeMap<usize, Moment>,
+    pub(super) wake_at: Moment,
+    rung: Arc<AtomicBool>,
+    next_node: usize,
+}
+
+pub struct Bulkhead {
+    pub pool: Arc<Pool>,
+    pub outcomes: Outcomes,
+    /// As the vendor counts them.
+    pub in_flight: u32,
+    /// The last that the leader said that it had opened.
+    pub lease: LeaseId,
+    pub(super) load: Option<(u64, Load)>,
+}
+
+impl Pod {
+    pub fn is_alive(&self) -> bool {
+        self.agent.is_some()
+    }
+
+    pub(super) fn cut_until(&self, node: usize) -> Moment {
+        self.cuts.get(&node).copied().unwrap_or_default()
+    }
+}
+
+impl World {
+    /// Starts a pod that uses every limit.
+    pub fn add_pod(&mut self) -> usize {
+        self.add_pod_using(0..self.limits.len())
+    }
+
+    pub fn add_pod_using(&mut self, limits: std::ops::Range<usize>) -> usize {
+        let index = self.pods.len();
+        trace!(self, "pod {index} starts");
+        let clock = DriftingClock::new(&mut self.random);
+        let config =
+            Config { pod: index.to_string(), cancel_linger: CANCEL_LINGER, seed: self.random.u64(..) };
+        let mut agent = Agent::new(clock.read(self.now), config);
+        let rung = Arc::new(AtomicBool::new(false));
+        let bulkhead = |(limit, name): (usize, &fleetcap_proto::LimitName)| {
+            let rung = rung.clone();
+            let pool = Arc::new(Pool::new(move || rung.store(true, Relaxed)));
+            if limits.contains(&limit) {
+                agent.add_limit(clock.read(self.now), name.clone(), pool.clone());
+            }
+            Bulkhead { pool, outcomes: Outcomes::default(), in_flight: 0, lease: LeaseId(0), load: None }
+        };
+        self.pods.push(Pod {
+            bulkheads: self.limits.iter().enumerate().map(bulkhead).collect(),
+            agent: Some(agent),
+            relayed: false,
+            dials: 0,
+            leaving: false,
+            clock,
+            stream: None,
+            calls: BTreeMap::new(),
+            waiters: BTreeMap::new(),
+            frozen_until: Moment::ZERO,
+            cuts: BTreeMap::new(),
+            wake_at: Moment::NEVER,
+            rung,
+            next_node: self.random.usize(..self.nodes.len()),
+        });
+        self.wake_pod_by(index, self.now);
+        index
+    }
+
+    pub fn shut_down_pod(&mut self, pod: usize) {
+        trace!(self, "pod {pod} shuts down");
+        self.note("pod shut down");
+        self.pods[pod].leaving = true;
+        self.drive_agent(pod, Agent::shut_down);
+    }
+
+    pub fn kill_pod(&mut self, pod: usize) {
+        self.note("pod killed");
+        self.end_pod(pod);
+    }
+
+    pub(super) fn handle_pod_event(&mut self, index: usize, event: PodEvent) {
+        let pod = &mut self.pods[index];
+        match event {
+            _ if !pod.is_alive() => return,
+            PodEvent::Wake if self.now >= pod.wake_at => {
+                pod.wake_at = Moment::NEVER;
+                return self.drive_agent(index, |_, _| ());
+            }
+            PodEvent::Wake => return,
+            PodEvent::Arrival { limit, load } => self.arrive(index, limit, load),
+            PodEvent::Offer { limit, duration, patience } => self.call(index, limit, duration, patience),
+            PodEvent::GiveUp { waiter } => self.give_up(index, waiter),
+            PodEvent::Release { call, cancelled } => self.release(index, call, cancelled),
+        }
+        self.run_callers(index);
+    }
+
+    /// `None` is the end of the stream.
+    pub(super) fn deliver_to_pod(&mut self, pod: usize, message: Option<ToAgent>) {
+        let Some(message) = message else {
+            return self.drive_agent(pod, |agent, now| agent.handle_disconnected(now, "closed"));
+        };
+        match &message {
+            ToAgent::Opened(opened) => {
+                let limit = self.limits.iter().position(|name| name.as_str() == opened.limit).unwrap();
+                self.pods[pod].bulkheads[limit].lease = LeaseId(opened.terms.unwrap().lease_id);
+                self.checker.note_terms(opened.terms.as_slice());
+            }
+            ToAgent::Renewed(renewed) => self.checker.note_terms(&renewed.leases),
+            ToAgent::Expired(_) if !self.pods[pod].leaving => {
+                self.note("live pod told that its lease is over")
+            }
+            _ => {}
+        }
+        self.drive_agent(pod, |agent, now| agent.handle_message(now, message));
+    }
+
+    pub(super) fn wake_pod_by(&mut self, pod: usize, at: Moment) {
+        if at < self.pods[pod].wake_at {
+            self.pods[pod].wake_at = at;
+            self.at(at, Event::Pod(pod, PodEvent::Wake));
+        }
+    }
+
+    /// The application's threads get their turn, and may ring for the link.
+    fn run_callers(&mut self, pod: usize) {
+        self.cancel_lost_calls(pod);
+        self.poll_waiters(pod);
+        if self.pods[pod].rung.swap(false, Relaxed) {
+            self.wake_pod_by(pod, self.now + BELL_DELAY);
+        }
+    }
+
+    fn drive_agent(&mut self, index: usize, input: impl FnOnce(&mut Agent, Moment)) {
+        let pod = &mut self.pods[index];
+        let Some(agent) = &mut pod.agent else { return };
+        let now = pod.clock.read(self.now);
+        input(agent, now);
+        agent.act(now);
+        let actions: Vec<_> = std::iter::from_fn(|| agent.poll_action()).collect();
+        let (has_left, timeout) = (agent.has_left(now), agent.next_timeout());
+        for action in actions {
+            let pod = &mut self.pods[index];
+            match action {
+                Action::Dial => {
+                    pod.dials += 1;
+                    pod.next_node = (pod.next_node + 1) % self.nodes.len();
+                    let node = pod.next_node;
+                    self.pods[index].stream = Some(self.dial(index, node));
+                }
+                Action::Send(message) => self.push_up(self.pods[index].stream.unwrap(), Some(message)),
+                Action::HangUp => self.hang_up(index),
+            }
+        }
+        if has_left {
+            return self.end_pod(index);
+        }
+        self.wake_pod_by(index, self.pods[index].clock.when(timeout).max(self.now + BELL_DELAY));
+        self.run_callers(index);
+    }
+
+    fn hang_up(&mut self, pod: usize) {
+        if let Some(stream) = self.pods[pod].stream.take() {
+            trace!(self, "pod {pod} hangs up");
+            self.push_up(stream, None);
+        }
+    }
+
+    fn end_pod(&mut self, pod: usize) {
+        trace!(self, "pod {pod} ends");
+        self.hang_up(pod);
+        self.pods[pod].agent = None;
+        for call in self.pods[pod].calls.keys().copied().collect::<Vec<_>>() {
+            self.end_at_vendor(pod, call);
+        }
+    }
+}

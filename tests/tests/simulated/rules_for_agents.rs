@@ -1,0 +1,133 @@
+//! The failures that an agent's rules prevent, each as a short script against the real protocol and pool.
+
+use std::{sync::Arc, time::Duration};
+
+use fleetcap_agent::{
+    pool::{Pool, Refusal},
+    protocol::{Action, Agent, Config},
+};
+use fleetcap_proto::{Moment, v1::*};
+use fleetcap_tests::sim::{millis, secs};
+
+const LEASE: u64 = 7;
+
+struct Script {
+    agent: Agent,
+    pool: Arc<Pool>,
+    now: Moment,
+}
+
+fn terms(lease_id: u64) -> LeaseTerms {
+    LeaseTerms { lease_id, version: 1, lease_ttl_ms: 10_000, grace_ms: 5_000, hold: false, deleted: false }
+}
+
+fn hello(term: u64) -> ToAgent {
+    ToAgent::Hello(Hello { cluster_id: 1, term, leader_address: String::new() })
+}
+
+impl Script {
+    /// An agent that has just been granted 3 permits by the leader of term 2.
+    fn new() -> Self {
+        let (now, pool) = (Moment::ZERO + secs(100), Arc::new(Pool::new(|| ())));
+        let mut agent = Agent::new(now, Config { pod: "pod".into(), cancel_linger: millis(100), seed: 1 });
+        agent.add_limit(now, "vendor".parse().unwrap(), pool.clone());
+        let mut script = Self { agent, pool, now };
+        script.pass(Duration::ZERO);
+        script.hear(hello(2));
+        script.hear(ToAgent::Renewed(Renewed::default()));
+        script.hear(ToAgent::Opened(Opened { limit: "vendor".into(), terms: Some(terms(LEASE)) }));
+        script.grant(LEASE, 3);
+        script
+    }
+
+    fn pass(&mut self, time: Duration) -> Vec<Action> {
+        self.now = self.now + time;
+        self.agent.act(self.now);
+        std::iter::from_fn(|| self.agent.poll_action()).collect()
+    }
+
+    fn hear(&mut self, message: ToAgent) -> Vec<Action> {
+        self.agent.handle_message(self.now, message);
+        self.pass(Duration::ZERO)
+    }
+
+    fn grant(&mut self, lease_id: u64, permits: u32) {
+        self.hear(ToAgent::Grant(Grant { lease_id, permits, ..Default::default() }));
+    }
+
+    fn redial(&mut self, term: u64) -> Vec<Action> {
+        self.agent.handle_disconnected(self.now, "cut");
+        assert!(matches!(self.pass(secs(1))[..], [Action::HangUp, Action::Dial]));
+        self.hear(hello(term))
+    }
+}
+
+fn returned(actions: &[Action]) -> u32 {
+    actions
+        .iter()
+        .map(|action| if let Action::Send(ToLeader::Return(it)) = action { it.permits } else { 0 })
+        .sum()
+}
+
+fn attach(actions: &[Action]) -> &Attach {
+    let Action::Send(ToLeader::Attach(attach)) = &actions[0] else { panic!("{actions:?}") };
+    attach
+}
+
+#[test]
+fn a_permit_in_use_is_returned_only_when_its_call_ends_and_is_reported_until_then() {
+    let mut script = Script::new();
+    let calls = [(); 2].map(|()| script.pool.try_acquire(&script.now).unwrap());
+    let drain = Recall { lease_id: LEASE, slot: 0, permits: 3, drain: true };
+    assert_eq!(returned(&script.hear(ToAgent::Recall(drain))), 1);
+    script.pool.release(&calls[0], &script.now);
+    assert_eq!(script.pool.try_acquire(&script.now).unwrap_err(), Refusal::Full);
+    assert_eq!(returned(&script.pass(Duration::ZERO)), 1);
+    assert_eq!(attach(&script.redial(2)).holdings[0].permits, 1);
+}
+
+#[test]
+fn an_agent_that_has_seen_a_later_term_never_goes_back() {
+    let mut script = Script::new();
+    let epoch = attach(&script.redial(3)).epoch;
+    assert!(matches!(script.redial(2)[..], [Action::HangUp]));
+    assert!(attach(&script.redial(3)).epoch > epoch);
+}
+
+#[test]
+fn a_late_answer_gives_only_what_is_left_since_the_renewal_was_sent() {
+    let mut script = Script::new();
+    assert!(script.pass(secs(2)).iter().any(|action| matches!(action, Action::Send(ToLeader::Renew(_)))));
+    let sent = script.now;
+    script.pass(millis(1_900));
+    script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)] }));
+    let call = script.pool.try_acquire(&(sent + millis(9_999))).unwrap();
+    assert_eq!(script.pool.try_acquire(&(sent + secs(10))).unwrap_err(), Refusal::NoLease);
+    let lost_after = |wait| script.pool.is_lost(&call, &(sent + millis(wait)));
+    assert_eq!((lost_after(14_899), lost_after(14_900)), (false, true));
+}
+
+#[test]
+fn a_lease_that_an_answer_leaves_out_is_not_renewed_and_a_later_one_revives_its_permits() {
+    let mut script = Script::new();
+    for _ in 0..6 {
+        script.pass(secs(2));
+        script.hear(ToAgent::Renewed(Renewed::default()));
+    }
+    assert_eq!(script.pool.try_acquire(&script.now).unwrap_err(), Refusal::NoLease);
+    script.pass(secs(2));
+    script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)] }));
+    assert!((0..3).all(|_| script.pool.try_acquire(&script.now).is_ok()));
+}
+
+#[test]
+fn calls_left_over_from_an_expired_lease_take_up_room_but_are_never_reported_as_permits() {
+    let mut script = Script::new();
+    let old_call = script.pool.try_acquire(&script.now).unwrap();
+    script.hear(ToAgent::Expired(Expired { lease_id: LEASE, forced: false }));
+    assert!(script.pool.is_lost(&old_call, &script.now));
+    script.hear(ToAgent::Opened(Opened { limit: "vendor".into(), terms: Some(terms(8)) }));
+    assert_eq!(attach(&script.redial(2)).holdings, [Holding { lease_id: 8, slot: 0, permits: 0 }]);
+    script.grant(8, 2);
+    assert!(script.pool.try_acquire(&script.now).is_ok() && script.pool.try_acquire(&script.now).is_err());
+}

@@ -1,0 +1,27 @@
+//! A fixed set of the fault simulator's seeds.
+
+use std::{cell::RefCell, rc::Rc};
+
+use fleetcap_tests::sim::campaign::{self, MUST_REACH};
+
+#[test]
+fn the_cap_holds_under_every_fault_and_everything_recovers() {
+    let tally = campaign::run_many(0..3_000, 2).unwrap_or_else(|seed| {
+        panic!("replay it with: cargo run --release -p fleetcap-tests --bin lab -- simulate --trace {seed}")
+    });
+    let unreached: Vec<_> = MUST_REACH.iter().filter(|what| !tally.contains_key(*what)).collect();
+    assert!(unreached.is_empty(), "never reached: {unreached:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let trace_of = |seed| {
+        let lines = Rc::new(RefCell::new(Vec::new()));
+        let sink = lines.clone();
+        campaign::run(seed, Some(Box::new(move |line| sink.borrow_mut().push(line))));
+        lines.take()
+    };
+    for seed in 0..10 {
+        assert!(trace_of(seed) == trace_of(seed) && trace_of(seed) != trace_of(seed + 1), "seed {seed}");
+    }
+}
