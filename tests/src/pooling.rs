@@ -53,6 +53,14 @@ pub struct Served {
     pub work: Duration,
 }
 
+impl Served {
+    pub fn add(&mut self, length: Duration, local: bool) {
+        self.admitted += 1;
+        self.local += u64::from(local);
+        self.work += length;
+    }
+}
+
 impl Score {
     /// `messages` are those that move permits, and then upkeep.
     pub fn new(
@@ -125,9 +133,7 @@ fn instant_pools(workload: &Workload, calls: &[Call], pools: usize) -> Score {
             running.push(Reverse((call.at + call.length, pool as u32)));
             peak = peak.max(running.len() as u32);
             if call.at >= WARM_UP {
-                let Served { admitted, local, work } = served[call.pod];
-                served[call.pod] =
-                    Served { admitted: admitted + 1, local: local + 1, work: work + call.length };
+                served[call.pod].add(call.length, true);
             }
         }
     }

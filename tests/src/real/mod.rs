@@ -1,5 +1,6 @@
 //! A fleet of real processes on loopback.
 
+pub mod chaos;
 pub mod proxy;
 
 use std::{

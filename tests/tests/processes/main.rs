@@ -10,6 +10,7 @@ mod installing;
 mod outages;
 mod scaling;
 mod sdk;
+mod storage;
 
 use fleetcap_sdk::{Bulkhead, Permit, Reason};
 use fleetcap_tests::real::{eventually, wait_for};

@@ -279,3 +279,9 @@ async fn an_agent_starts_over_with_a_different_cluster() {
         "the old call still takes up room"
     );
 }
+
+#[tokio::test]
+async fn half_a_minute_of_chaos_never_passes_the_cap() {
+    let report = chaos::run(FLEETCAP.as_ref(), 1, Duration::from_secs(30)).await;
+    assert_eq!(report.peak, chaos::CAP, "{report}");
+}

@@ -70,6 +70,8 @@ fn holding_all() -> (World, u64, u64) {
 }
 
 fn elect_another(world: &mut World) {
+    // A leader hands over only between writes.
+    world.run_for(millis(50));
     let old = world.leader().unwrap();
     world.hand_over(old);
     world.expect("a new leader", secs(1), |world| world.leader().is_some_and(|leader| leader != old));

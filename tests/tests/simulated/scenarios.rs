@@ -166,8 +166,8 @@ fn a_pod_that_was_frozen_or_suspended_past_its_lease_admits_nothing_on_it_and_re
     for pause in [World::freeze_pod, World::suspend_pod] {
         let mut world = fleet(10, &[50.0, 50.0]);
         pause(&mut world, 0, secs(60));
-        world.run_for(secs(60));
-        assert_eq!(permits_of(&world, 1), 10);
+        let took = world.expect("its permits to move", secs(60), |world| calls_of(world, 1) == 10);
+        world.run_for(secs(60) - took);
         let old_lease = world.pods[0].bulkheads[0].lease;
         world.reset_outcomes();
         world.expect("a call", secs(3), |world| world.pods[0].bulkheads[0].outcomes.admitted > 0);

@@ -1,13 +1,13 @@
 //! The pooling workloads in simulated time, which is how a change of policy is tried.
 
-use std::{process::ExitCode, time::Duration};
+use std::time::Duration;
 
 use fleetcap_tests::{
     arrivals::{CallLength, MEAN_CALL, Workload},
     pooling::{WORKLOADS, ideal_pool, simulated},
 };
 
-pub fn run() -> ExitCode {
+pub fn run() {
     println!(
         "workload  variant  refused%  ideal%  utilisation%  fairness%  local%  messages  upkeep  log entries"
     );
@@ -34,5 +34,4 @@ pub fn run() -> ExitCode {
             );
         }
     }
-    ExitCode::SUCCESS
 }
