@@ -5,3 +5,4 @@ pub mod clock;
 pub mod link;
 pub mod pool;
 pub mod protocol;
+mod sync;

@@ -3,16 +3,16 @@
 use std::{error::Error, future::pending, pin::Pin, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    Address, LimitName,
+    Address, LimitName, Resolver,
     v1::{Hello, HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
 use tokio::{
-    net::lookup_host,
     sync::{Notify, mpsc},
+    task::coop::consume_budget,
     time::{Instant, sleep},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Streaming, transport::Endpoint};
+use tonic::Streaming;
 
 use crate::{
     clock::{Clock, SystemClock},
@@ -42,7 +42,7 @@ pub struct Link {
     agent: Agent,
     commands: mpsc::UnboundedReceiver<Command>,
     bell: Arc<Notify>,
-    servers: Vec<Address>,
+    servers: Vec<Resolver>,
     /// Picks the server, and then which of its addresses, so that both take turns.
     attempt: usize,
     /// The term whose leader was dialled directly without success so far.
@@ -94,7 +94,7 @@ impl Link {
         let (sender, commands) = mpsc::unbounded_channel();
         let bell = Arc::new(Notify::new());
         let handle = Handle { commands: sender, bell: bell.clone() };
-        let attempt = usize::from(low as u16);
+        let (servers, attempt) = (servers.into_iter().map(Resolver::new).collect(), usize::from(low as u16));
         (
             Self {
                 agent,
@@ -129,7 +129,8 @@ impl Link {
                     self.obey(command.unwrap_or(Command::ShutDown));
                 }
                 arrival = self.connection.next() => self.receive(arrival),
-                () = self.bell.notified() => {}
+                // Callers that ring without pause must not starve the connection's tasks, which share this thread.
+                () = self.bell.notified() => consume_budget().await,
                 () = &mut timer => {}
             }
         }
@@ -147,7 +148,8 @@ impl Link {
         match arrival {
             Ok(Arrival::Greeted(stream, hello)) => {
                 // Skipping the relay halves a borrow's delay, but only addresses that the user gave are dialled.
-                let leader = self.servers.iter().find(|server| server.as_str() == hello.leader_address);
+                let leader =
+                    self.servers.iter().find(|server| server.address.as_str() == hello.leader_address);
                 if let Some(leader) = leader.filter(|_| self.tried_directly != Some(hello.term)) {
                     self.tried_directly = Some(hello.term);
                     self.connection = Connection::Dialling(Box::pin(dial(leader.clone(), self.attempt)));
@@ -211,15 +213,8 @@ impl Stream {
     }
 }
 
-/// Resolves the name anew, since nodes come back at other addresses.
-async fn dial(server: Address, round: usize) -> Result<(Stream, Hello), Failure> {
-    let mut addresses: Vec<_> = lookup_host(server.as_str()).await?.collect();
-    addresses.sort();
-    let address =
-        addresses.iter().cycle().nth(round % addresses.len().max(1)).ok_or("the name has no address")?;
-    let endpoint =
-        Endpoint::from_shared(format!("http://{address}"))?.origin(server.endpoint().uri().clone());
-    let mut client = LeaseServiceClient::new(endpoint.connect().await?);
+async fn dial(server: Resolver, round: usize) -> Result<(Stream, Hello), Failure> {
+    let mut client = LeaseServiceClient::new(server.endpoint(round).await?.connect().await?);
     let (outgoing, unsent) = mpsc::channel(MAX_UNSENT);
     let incoming = client.hold(ReceiverStream::new(unsent)).await?.into_inner();
     let mut stream = Stream { outgoing, incoming };

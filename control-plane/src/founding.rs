@@ -21,7 +21,11 @@ pub fn decide(own: &Identity, answers: &[(&Peer, Option<IdentifyResponse>)]) -> 
     if let Some(cluster) =
         known.clone().find(|cluster| cluster.founders.iter().any(|f| f.raft_id == own.raft_id))
     {
-        return Ok(cluster.clone());
+        let (founders, named) = (cluster.founders.iter(), answers.iter().map(|(peer, _)| &peer.node_id));
+        let same = founders.map(|founder| &founder.node_id).eq(named);
+        return same
+            .then(|| cluster.clone())
+            .ok_or("the cluster was founded with other peers; check --peer".into());
     }
     if let Some(cluster) = known.clone().next() {
         return Err(format!(

@@ -9,12 +9,14 @@ use axum::{
     response::IntoResponse,
     routing::get,
 };
-use tokio::net::TcpListener;
 use tower::limit::GlobalConcurrencyLimitLayer;
 
-use crate::runtime::{metrics::Sample, node::Node};
+use crate::{
+    listener::Listener,
+    runtime::{metrics::Sample, node::Node},
+};
 
-pub async fn serve(node: Arc<Node>, listener: TcpListener) -> io::Result<()> {
+pub async fn serve(node: Arc<Node>, listener: Listener) -> io::Result<()> {
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))

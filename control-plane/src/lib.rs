@@ -12,6 +12,7 @@ mod grpc;
 mod http;
 pub mod leader;
 mod ledger;
+mod listener;
 pub mod replica;
 mod runtime;
 pub mod server;

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use axum::serve::Listener as _;
 use fleetcap_proto::{
     Address, Moment,
     internal::{
@@ -15,7 +16,6 @@ use fleetcap_proto::{
     },
 };
 use tokio::{
-    net::{TcpListener, TcpSocket, lookup_host},
     sync::{mpsc, oneshot, watch},
     task::JoinSet,
     time::{sleep, timeout},
@@ -25,6 +25,7 @@ use crate::{
     consensus::{PeerInput, Store},
     founding::{self, Peer},
     grpc, http,
+    listener::Listener,
     replica::{self, Replica, SNAPSHOT_EVERY},
     runtime::{
         Runtime,
@@ -37,8 +38,6 @@ use crate::{
 
 const DEFAULT_NODE_ID: &str = "1";
 const MAX_UNREAD_INPUTS: usize = 1_024;
-/// A whole fleet dials at once after an election.
-const ACCEPT_BACKLOG: u32 = 4_096;
 const FOUNDING_INTERVAL: Duration = Duration::from_millis(200);
 const HAND_OVER_PATIENCE: Duration = Duration::from_secs(2);
 /// A graceful stop waits for every client, so it needs a deadline.
@@ -50,7 +49,7 @@ pub struct Config {
     pub listen: Address,
     pub http_listen: Address,
     pub data_dir: PathBuf,
-    /// Empty for a single node, or for one that has already joined its cluster.
+    /// Empty for a single node.
     pub peers: Vec<Peer>,
     pub allow_unauthenticated: bool,
 }
@@ -84,9 +83,7 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
     let grpc_address = grpc_listener.local_addr().map_err(internal)?;
     let http_address = http_listener.local_addr().map_err(internal)?;
     tracing::info!(node = dir.identity.node_id, grpc = %grpc_address, http = %http_address, "listening");
-    if config.peers.is_empty()
-        && dir.identity.cluster.as_ref().is_none_or(|cluster| cluster.founders.len() == 1)
-    {
+    if config.peers.is_empty() {
         let address = grpc_address.to_string().parse().map_err(internal)?;
         config.peers.push(Peer { node_id: dir.identity.node_id.clone(), address });
     }
@@ -140,12 +137,10 @@ async fn run_replica(
     }
     let (raft_id, mut cluster) = (dir.identity.raft_id, dir.identity.cluster.clone().unwrap_or_default());
     let mut addresses = BTreeMap::new();
-    for founder in &mut cluster.founders {
-        if let Some(peer) = peers.iter().find(|peer| peer.node_id == founder.node_id) {
-            founder.address = peer.address.to_string();
-        }
+    for (founder, peer) in cluster.founders.iter_mut().zip(&peers) {
+        founder.address = peer.address.to_string();
         if founder.raft_id != raft_id {
-            addresses.insert(founder.raft_id, founder.address.parse().map_err(internal)?);
+            addresses.insert(founder.raft_id, peer.address.clone());
         }
     }
     tracing::info!(
@@ -175,7 +170,7 @@ async fn find_cluster(node: &Node, own: &Identity, peers: &[Peer]) -> Cluster {
         for peer in peers.iter().filter(|peer| peer.node_id != own.node_id).cloned() {
             asking.spawn(async move {
                 let mut client = PeerServiceClient::new(lazy_channel(&peer.address));
-                let answer = timeout(Duration::from_secs(2), client.identify(IdentifyRequest {})).await;
+                let answer = timeout(Duration::from_secs(10), client.identify(IdentifyRequest {})).await;
                 Some((peer.node_id, answer.ok()?.ok()?.into_inner()))
             });
         }
@@ -210,20 +205,10 @@ async fn hand_over(node: &Node) {
     }
 }
 
-async fn listen(address: &Address, allow_unauthenticated: bool) -> Result<TcpListener, Error> {
-    let listener = async {
-        let found = lookup_host(address.as_str()).await?.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
-        if !found.ip().is_loopback() && !allow_unauthenticated {
-            let remedy =
-                "whoever can connect could change any limit; pass --allow-unauthenticated to accept that";
-            return Err(io::Error::other(remedy));
-        }
-        let socket = if found.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(found)?;
-        socket.listen(ACCEPT_BACKLOG)
-    };
-    listener.await.map_err(|error| Error::Listen(address.clone(), error))
+async fn listen(address: &Address, allow_unauthenticated: bool) -> Result<Listener, Error> {
+    Listener::bind(address, allow_unauthenticated)
+        .await
+        .map_err(|error| Error::Listen(address.clone(), error))
 }
 
 fn check_peers(config: &Config) -> Result<(), Error> {
@@ -246,7 +231,8 @@ fn check_identity(config: &Config, stored: &Identity) -> Result<(), Error> {
     let named: Vec<_> = config.peers.iter().map(|peer| &peer.node_id).collect();
     let problem = if let Some(given) = config.node_id.as_ref().filter(|given| **given != stored.node_id) {
         format!("--node-id is {given:?}, but the data directory belongs to node {:?}", stored.node_id)
-    } else if !founders.is_empty() && !named.is_empty() && founders != named {
+    } else if (founders.len() > 1 || !named.is_empty()) && !founders.is_empty() && founders != named {
+        // A member that could run without its peers named would found a cluster of its own once its disk was lost.
         format!("--peer names {named:?}, but the data directory belongs to a cluster of {founders:?}")
     } else {
         return Ok(());

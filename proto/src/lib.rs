@@ -5,10 +5,12 @@ pub mod bounds;
 mod codec;
 mod ids;
 mod names;
+mod resolver;
 mod time;
 
 pub use ids::{Account, AgentId, LeaseId, SlotId};
 pub use names::{Address, BadName, LimitName};
+pub use resolver::Resolver;
 pub use time::Moment;
 
 /// The public API.

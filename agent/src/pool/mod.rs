@@ -5,11 +5,6 @@
 //! has yet to give back, is the protocol's business. `control` is the protocol's side, `waiters` the slow path.
 
 mod control;
-#[cfg(all(test, fleetcap_loom))]
-mod models;
-mod sync;
-#[cfg(all(test, not(fleetcap_loom)))]
-mod tests;
 mod waiters;
 mod word;
 
@@ -19,12 +14,14 @@ use fleetcap_proto::Moment;
 use tokio::sync::{Notify, futures::Notified};
 
 pub use control::Usage;
-use sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Mutex};
 pub use waiters::Place;
 use waiters::Waiters;
 use word::{ONE_ADMISSION, ONE_CALL, Word};
 
-use crate::clock::Clock;
+use crate::{
+    clock::Clock,
+    sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Mutex},
+};
 
 /// At most one call in each such interval is timed: all of them at low rates, and next to none at high ones.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(2);

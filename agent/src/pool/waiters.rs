@@ -10,9 +10,9 @@ use fleetcap_proto::Moment;
 
 use super::{
     Pool, Refusal, Ticket,
-    sync::MutexGuard,
     word::{ONE_CALL, WAITERS, Word},
 };
+use crate::sync::MutexGuard;
 
 #[derive(Default)]
 pub struct Waiters {
@@ -71,9 +71,7 @@ impl Pool {
         // A release from now on sees the flag, and one before now left its permit for `serve` to find.
         self.word.0.fetch_or(WAITERS, AcqRel);
         self.serve(waiters, Vec::new());
-        if !quiet {
-            self.ring();
-        }
+        self.ring();
         Ok(Place { number, queued })
     }
 

@@ -126,7 +126,6 @@ impl Trade {
             (self.asked, self.asked_at) = (permits, now);
         }
         self.ask_at = match self.asked {
-            // Callers may queue during the quiet without ringing.
             _ if now < self.quiet_until => self.quiet_until,
             asked if permits > asked => earliest,
             0 => Moment::NEVER,

@@ -19,14 +19,11 @@ use fleetcap_proto::{
         limit_service_server::LimitServiceServer,
     },
 };
-use tokio::{net::TcpListener, sync::Semaphore};
-use tonic::{
-    server::NamedService,
-    transport::{Server, server::TcpIncoming},
-};
+use tokio::sync::Semaphore;
+use tonic::{server::NamedService, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::runtime::node::Node;
+use crate::{listener::Listener, runtime::node::Node};
 
 const MAX_WATCHERS: usize = 1_000;
 const MAX_PAGE_SIZE: usize = 1_000;
@@ -45,7 +42,7 @@ struct Api {
 
 pub async fn serve(
     node: Arc<Node>,
-    listener: TcpListener,
+    listener: Listener,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let reflection = || {
@@ -72,12 +69,10 @@ pub async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    // The server's own setting is ignored for a listener made elsewhere, and Nagle would add 40 ms to a borrow.
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
     tokio::select! {
         biased;
         () = report_health(&node, reporter) => Ok(()),
-        outcome = server.serve_with_incoming_shutdown(incoming, stop) => Ok(outcome?),
+        outcome = server.serve_with_incoming_shutdown(listener.into_incoming(), stop) => Ok(outcome?),
     }
 }
 

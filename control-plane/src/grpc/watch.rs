@@ -17,6 +17,7 @@ use crate::{
     replica::{self, Query},
     runtime::{
         node::{Input, Leadership},
+        peers::lazy_channel,
         watchers::Mailbox,
     },
 };
@@ -38,7 +39,9 @@ impl Api {
         let too_many = |_| Fault::Exhausted(format!("a node serves at most {MAX_WATCHERS} watches"));
         let seat = self.watchers.clone().try_acquire_owned().map_err(too_many)?;
         let attempt = |leadership| async move {
-            if let Leadership::Remote(_, leader) = leadership {
+            if let Leadership::Remote(address, _) = leadership {
+                // On the shared connection, what a slow watcher left unread would use up the agents' window.
+                let leader = lazy_channel(&address);
                 let responses =
                     LimitServiceClient::new(leader).watch_limits(relayed(message.clone())).await?;
                 return Ok(Feed::Relayed(Box::new(responses.into_inner())));

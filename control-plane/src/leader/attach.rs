@@ -130,14 +130,14 @@ impl Leader {
     fn bind(&mut self, now: Moment, stream: StreamId, lease: LeaseId, permits: u32, state: &State) {
         let Some(tenure) = self.leases.get_mut(&lease) else { return };
         tenure.stream = Some(stream);
-        let limit = tenure.limit.clone();
+        let (limit, evicted) = (tenure.limit.clone(), tenure.evicted);
         self.agents.entry(tenure.agent).or_default().attached.insert(lease);
         self.stream(stream).leases.insert(limit.clone(), lease);
 
         let account = lease.default_account();
         let book = self.book(&limit);
         book.ledger.attach(account, permits).expect("the report was checked");
-        if state.lease(lease).is_some_and(|record| record.evicted) {
+        if evicted {
             self.evict(now, lease, state);
         } else {
             book.allocator.join(now, account, permits);

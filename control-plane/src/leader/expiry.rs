@@ -8,7 +8,7 @@ use fleetcap_proto::{
     v1::{Recall, ToAgent},
 };
 
-use super::{Leader, StreamId};
+use super::{Leader, StreamId, Tenure};
 use crate::{fault::Fault, state::State};
 
 /// When a lease last renewed at `renewed_at` can have no calls left. The 2% covers clocks that run at
@@ -45,7 +45,8 @@ impl Leader {
 
     /// An evicted lease only waits to expire, but a pod that is alive can give its permits back sooner.
     pub(super) fn evict(&mut self, now: Moment, id: LeaseId, state: &State) {
-        let Some(tenure) = self.leases.get(&id) else { return };
+        let Some(tenure) = self.leases.get_mut(&id) else { return };
+        tenure.evicted = true;
         let (limit, stream, account) = (tenure.limit.clone(), tenure.stream, id.default_account());
         let book = self.book(&limit);
         book.allocator.leave(account);
@@ -59,8 +60,9 @@ impl Leader {
 
     /// The lease's end has been applied, so its permits are free.
     pub(super) fn forget(&mut self, now: Moment, id: LeaseId, forced: bool, state: &State) {
-        if let Some(stream) = self.leases.get(&id).and_then(|tenure| tenure.stream) {
-            self.expel(stream, id, forced);
+        if let Some(&Tenure { stream: Some(stream), evicted, .. }) = self.leases.get(&id) {
+            // Under `hold` nothing else would end an evicted pod's calls.
+            self.expel(stream, id, forced || evicted);
         }
         let Some(tenure) = self.leases.remove(&id) else { return };
         self.expiry_checks.remove(&(tenure.check_at, id));

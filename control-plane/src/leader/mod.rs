@@ -65,6 +65,7 @@ struct Tenure {
     check_at: Moment,
     /// Its end has been proposed, so it is never renewed again (R6).
     ending: bool,
+    evicted: bool,
     report: Report,
 }
 
@@ -207,7 +208,16 @@ impl Leader {
         let report = Report::default();
         self.leases.insert(
             id,
-            Tenure { limit, agent, stream: None, renewed_at: now, check_at, ending: false, report },
+            Tenure {
+                limit,
+                agent,
+                stream: None,
+                renewed_at: now,
+                check_at,
+                ending: false,
+                evicted: record.evicted,
+                report,
+            },
         );
     }
 

@@ -39,7 +39,7 @@ impl Leader {
                 self.expel(from, id, false);
                 continue;
             };
-            if state.lease(id).is_some_and(|record| record.evicted) {
+            if tenure.evicted {
                 continue;
             }
             tenure.renewed_at = now;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{
-    Address,
+    Address, Resolver,
     internal::{DeliverRequest, DeliverSnapshotRequest, peer_service_client::PeerServiceClient},
 };
 use protobuf::Message as _;
@@ -17,6 +17,8 @@ const MAX_UNSENT: usize = 256;
 /// With raft-rs's limit on one message, this keeps a batch under gRPC's 4 MiB.
 const MAX_BATCH_MESSAGES: usize = 8;
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
+/// Includes looking the name up, which takes five seconds when the first name server is down.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SNAPSHOT_PIECE_BYTES: usize = 256 * 1024;
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -30,13 +32,11 @@ pub struct Peers {
 struct Link {
     address: Address,
     unsent: mpsc::Sender<Vec<u8>>,
-    /// For relayed calls, which must not share a connection with Raft.
-    relay: Channel,
 }
 
 /// It connects when first used, and again, resolving the name anew, whenever the connection has failed.
 pub fn lazy_channel(address: &Address) -> Channel {
-    let endpoint = address.endpoint().connect_timeout(DELIVERY_TIMEOUT);
+    let endpoint = address.endpoint().connect_timeout(CONNECT_TIMEOUT);
     endpoint
         .http2_keep_alive_interval(Duration::from_secs(2))
         .keep_alive_timeout(Duration::from_secs(3))
@@ -53,13 +53,14 @@ impl Peers {
         for (id, address) in addresses {
             let (unsent, queue) = mpsc::channel(MAX_UNSENT);
             peers.tasks.spawn(deliver(cluster_id, id, address.clone(), queue, peers.reports.clone()));
-            peers.links.insert(id, Link { relay: lazy_channel(&address), address, unsent });
+            peers.links.insert(id, Link { address, unsent });
         }
         peers
     }
 
+    /// Relayed calls do not share a connection with Raft.
     pub fn relay_to(&self, id: u64) -> Option<(Address, Channel)> {
-        self.links.get(&id).map(|link| (link.address.clone(), link.relay.clone()))
+        self.links.get(&id).map(|link| (link.address.clone(), lazy_channel(&link.address)))
     }
 
     pub fn send(&mut self, message: &Message) {
@@ -93,12 +94,21 @@ async fn deliver(
     mut queue: mpsc::Receiver<Vec<u8>>,
     reports: mpsc::Sender<PeerInput>,
 ) {
-    let mut client = PeerServiceClient::new(lazy_channel(&address));
+    let (resolver, mut connected, mut failures) = (Resolver::new(address.clone()), None, 0);
     let mut reachable = true;
     let mut messages = Vec::new();
     while queue.recv_many(&mut messages, MAX_BATCH_MESSAGES).await > 0 {
         let request = DeliverRequest { cluster_id, messages: std::mem::take(&mut messages) };
-        let cause = match timeout(DELIVERY_TIMEOUT, client.deliver(request)).await {
+        let attempt = async {
+            let client = match &mut connected {
+                Some(client) => client,
+                none => {
+                    none.insert(PeerServiceClient::new(resolver.endpoint(failures).await?.connect_lazy()))
+                }
+            };
+            client.deliver(request).await
+        };
+        let cause = match timeout(DELIVERY_TIMEOUT, attempt).await {
             Ok(Ok(_)) => {
                 if !std::mem::replace(&mut reachable, true) {
                     tracing::info!(%address, "peer is reachable again");
@@ -112,7 +122,7 @@ async fn deliver(
             tracing::warn!(%address, ?cause, "peer is unreachable");
         }
         // The connection may be half open, and what has queued up behind it is stale.
-        client = PeerServiceClient::new(lazy_channel(&address));
+        (connected, failures) = (None, failures + 1);
         while queue.try_recv().is_ok() {}
         let _ = reports.try_send(PeerInput::Unreachable(to));
     }

@@ -156,6 +156,9 @@ async fn a_wiped_node_neither_founds_a_cluster_nor_takes_part_as_its_old_self() 
     let mut fleet = Fleet::start(FLEETCAP, 3).await;
     fleet.set_cap(5).await;
     fleet.cluster.kill().await;
+    let peers = std::mem::take(&mut fleet.cluster.nodes[0].peers);
+    assert!(refusal(&fleet.cluster.nodes[0], &[]).await.contains("--peer names [], but"));
+    fleet.cluster.nodes[0].peers = peers;
     fs::remove_dir_all(&fleet.cluster.nodes[0].data_dir).unwrap();
     fleet.cluster.nodes[0].start().unwrap();
     until_unready(&fleet.cluster.nodes[0], "needs every peer").await;
@@ -248,4 +251,79 @@ async fn flags_that_do_not_fit_each_other_or_the_data_directory_are_refused() {
     assert!(refusal(node, &[]).await.contains("belongs to node \"1\""));
     node.grpc = "0.0.0.0:0".parse().unwrap();
     assert!(refusal(node, &[]).await.contains("--allow-unauthenticated"));
+}
+
+/// A script that runs `prelude` and then becomes `fleetcap`.
+fn wrapper(dir: &Path, launcher: &str, prelude: &str) -> std::path::PathBuf {
+    let path = dir.join("fleetcap");
+    let script =
+        format!("#!/bin/sh\nexec {launcher} sh -c '{prelude} && exec \"$0\" \"$@\"' '{FLEETCAP}' \"$@\"\n");
+    // Written by another process, since a script cannot run while a fork of this one still has it open.
+    let write = ["-c", "printf %s \"$1\" >\"$0\" && chmod +x \"$0\""];
+    assert!(std::process::Command::new("sh").args(write).arg(&path).arg(script).status().unwrap().success());
+    path
+}
+
+#[tokio::test]
+async fn more_connections_than_descriptors_do_not_stop_a_node() {
+    let dir = tempfile::tempdir().unwrap();
+    let fleet = Fleet::start(wrapper(dir.path(), "", "ulimit -n 128"), 1).await;
+    let (node, mut service) = (&fleet.cluster.nodes[0], fleet.limits().await);
+    let mut crowd = Vec::new();
+    for address in [&node.grpc, &node.http].repeat(150) {
+        crowd.push(tokio::net::TcpStream::connect(address.as_str()).await.unwrap());
+    }
+    // A snapshot needs new descriptors.
+    while !has_snapshot(node) {
+        let request = SetLimitRequest { name: LIMIT.into(), max_concurrent: Some(1), ..Default::default() };
+        let set = |mut service: LimitServiceClient<_>, request| async move {
+            service.set_limit(request).await.unwrap()
+        };
+        (0..500).map(|_| set(service.clone(), request.clone())).collect::<JoinSet<_>>().join_all().await;
+    }
+    service.get_limit(GetLimitRequest { name: LIMIT.into() }).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs root and unshare, to give processes a hosts file of their own"]
+async fn running_peers_and_agents_resolve_a_name_again_when_its_node_moves() {
+    let dir = tempfile::tempdir().unwrap();
+    let hosts = dir.path().join("hosts");
+    let program =
+        wrapper(dir.path(), "unshare --mount", &format!("mount --bind {} /etc/hosts", hosts.display()));
+    let mut cluster = Cluster::plan(&program, 3).unwrap();
+    let port = |node: &Node| node.grpc.as_str().split_once(':').unwrap().1.to_owned();
+    let named: Vec<_> = cluster
+        .nodes
+        .iter()
+        .map(|n| (n.id.clone(), format!("node{}.test:{}", n.id, port(n)).parse().unwrap()))
+        .collect();
+    cluster.nodes.iter_mut().for_each(|node| node.peers = named.clone());
+    let publish = |cluster: &Cluster| {
+        let line =
+            |node: &Node| format!("{} node{}.test\n", node.grpc.as_str().split_once(':').unwrap().0, node.id);
+        fs::write(&hosts, cluster.nodes.iter().map(line).collect::<String>()).unwrap();
+    };
+    publish(&cluster);
+    let mut fleet = Fleet::around(&program, cluster).await;
+    fleet.set_cap(5).await;
+    let _pod = fleet.pod_at(named[0].1.as_str(), "pod", 0, 1);
+    let lease = fleet.limit_when("the pod", |limit| limit.pods() == 1).await.leases[0].id;
+
+    for moving in 0..3 {
+        let node = &mut fleet.cluster.nodes[moving];
+        node.kill().await;
+        node.grpc = format!("127.0.0.2:{}", port(node)).parse().unwrap();
+        publish(&fleet.cluster);
+        fleet.cluster.start().await.unwrap();
+        let node = &fleet.cluster.nodes[moving];
+        wait_for("it to rejoin", async || {
+            http_get(&node.http, "/readyz").await.filter(|(status, _)| *status == 200)
+        })
+        .await;
+    }
+    assert_eq!(
+        fleet.limit_when("the pod", |limit| limit.leases[0].state == "active").await.leases[0].id,
+        lease
+    );
 }

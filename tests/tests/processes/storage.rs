@@ -148,10 +148,14 @@ async fn a_power_cut_on_every_node_loses_no_acknowledged_change() {
 #[ignore = "needs root, to mount a small file system"]
 async fn a_full_disk_stops_the_node_and_loses_nothing() {
     let dir = tempfile::tempdir().unwrap();
-    let disk = Mount::new(&["-t", "tmpfs", "-o", "size=300k"], "tmpfs".as_ref(), dir.path().join("small"));
+    let disk = Mount::new(&["-t", "tmpfs", "-o", "size=64m"], "tmpfs".as_ref(), dir.path().join("small"));
     let mut cluster = Cluster::plan(FLEETCAP.as_ref(), 1).unwrap();
     cluster.nodes[0].data_dir = disk.0.clone();
     let mut fleet = Fleet::around(FLEETCAP, cluster).await;
+    let filler = disk.0.join("filler");
+    assert!(fs::write(&filler, vec![0; 64 << 20]).is_err());
+    let filled = fs::metadata(&filler).unwrap().len();
+    fs::File::options().write(true).open(&filler).unwrap().set_len(filled - 100_000).unwrap();
     let (mut service, mut acknowledged) = (fleet.limits().await, 0);
     let request = |number: u32| SetLimitRequest {
         name: number.to_string(),
@@ -165,7 +169,7 @@ async fn a_full_disk_stops_the_node_and_loses_nothing() {
     assert!(!within(node.process.take().unwrap().wait()).await.unwrap().success());
     assert!(acknowledged > 0 && node.log().contains("No space left on device"), "{}", node.log());
 
-    run("mount", &["-o", "remount,size=100m"], &[&disk.0]);
+    fs::remove_file(filler).unwrap();
     fleet.cluster.start().await.unwrap();
     let last = GetLimitRequest { name: (acknowledged - 1).to_string() };
     fleet.limits().await.get_limit(last).await.unwrap();

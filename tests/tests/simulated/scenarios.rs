@@ -205,3 +205,17 @@ fn five_hundred_agents_rejoin_within_seconds_of_a_long_outage_and_cause_no_elect
     world.run_for(secs(20));
     assert_eq!((world.count("election"), world.count("expiry")), (elections, 0));
 }
+
+#[test]
+fn an_evicted_pods_calls_end_with_its_lease_even_under_hold() {
+    use fleetcap_proto::internal::{Change, EvictLease};
+    let mut world = fleet(1, &[0.0]);
+    world.set(0, SetLimit { hold: Some(true), ..Default::default() });
+    world.offer(0, 0, 1, FOR_GOOD, PATIENT);
+    world.run_for(secs(1));
+    world.change(&Change::EvictLease(EvictLease {
+        lease_id: world.pods[0].bulkheads[0].lease.0,
+        force: false,
+    }));
+    world.expect("the cancellation", EXPIRY + secs(1), |world| calls_of(world, 0) == 0);
+}

@@ -1,10 +1,24 @@
-//! loom models of the pool's races. `docs/testing.md` has the command.
+//! loom models of the pool's races. The pool's own source is compiled here again, on loom's atomics and lock.
 
-use std::task::{Poll, Wake, Waker};
+#[path = "../src/pool/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the models use only the parts that race")]
+mod pool;
 
-use loom::{sync::Arc, thread};
+mod sync {
+    pub use loom::sync::{atomic::*, *};
+}
 
-use super::*;
+use std::{
+    sync::atomic::Ordering::SeqCst,
+    task::{Poll, Wake, Waker},
+};
+
+use fleetcap_agent::clock;
+use fleetcap_proto::Moment;
+use loom::thread;
+
+use pool::{Pool, Standing};
+use sync::{Arc, AtomicBool};
 
 const NOW: Moment = Moment(1);
 

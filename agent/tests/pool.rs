@@ -1,6 +1,9 @@
+//! The pool, from one thread.
+
 use std::task::{Poll, Waker};
 
-use super::*;
+use fleetcap_agent::pool::{Place, Pool, Refusal, Standing};
+use fleetcap_proto::Moment;
 
 const NOW: Moment = Moment(10);
 const DEADLINE: Moment = Moment(100);

@@ -1,0 +1,6 @@
+//! The pool's atomics and lock. The loom models compile the pool again, with loom's in their place.
+
+pub use std::sync::{
+    Mutex, MutexGuard,
+    atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64},
+};
