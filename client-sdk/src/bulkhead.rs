@@ -4,7 +4,6 @@ use std::{
     fmt,
     future::{pending, poll_fn},
     pin::pin,
-    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -15,7 +14,7 @@ use fleetcap_agent::{
 };
 use fleetcap_proto::Moment;
 
-use crate::{Abort, Client, Permit, Reason, Refusal, RunError, permit::Source};
+use crate::{Abort, Client, Permit, Reason, Refusal, RunError, source::SharedSource};
 
 const DEFAULT_BORROW_WAIT: Duration = Duration::from_millis(50);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -28,7 +27,7 @@ const LEASE_WAIT: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Bulkhead {
     client: Client,
-    source: Arc<Source>,
+    source: SharedSource,
     borrow_wait: Duration,
     queue_limit: usize,
     max_wait: Duration,
@@ -36,7 +35,7 @@ pub struct Bulkhead {
 }
 
 impl Bulkhead {
-    pub(crate) fn new(client: Client, source: Arc<Source>) -> Self {
+    pub(crate) fn new(client: Client, source: SharedSource) -> Self {
         let timeout = Some(DEFAULT_TIMEOUT);
         Self {
             client,
@@ -207,7 +206,7 @@ impl Bulkhead {
         if ticket.is_timed() {
             self.source.metrics.wait.observe(waited().as_secs_f64());
         }
-        Permit::new(self.source.clone(), ticket)
+        Permit::new(self.source.for_this_thread(), ticket)
     }
 
     fn refuse(&self, reason: Reason) -> Refusal {

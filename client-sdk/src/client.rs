@@ -18,7 +18,11 @@ use fleetcap_proto::{
 };
 use tokio::{runtime, sync::watch, time::Sleep};
 
-use crate::{Bulkhead, ConfigError, metrics::Metrics, permit::Source};
+use crate::{
+    Bulkhead, ConfigError,
+    metrics::Metrics,
+    source::{SharedSource, Source},
+};
 
 const DEFAULT_SERVER: &str = "127.0.0.1:7400";
 const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
@@ -42,7 +46,7 @@ struct Inner {
 
 #[derive(Default)]
 struct Sources {
-    by_limit: BTreeMap<LimitName, Arc<Source>>,
+    by_limit: BTreeMap<LimitName, SharedSource>,
     shutting_down: bool,
 }
 
@@ -98,7 +102,7 @@ impl Client {
                     sources
                         .by_limit
                         .entry(name)
-                        .or_insert(Arc::new(Source { limit: limit.into(), pool, metrics }))
+                        .or_insert(SharedSource::new(&Source { limit: limit.into(), pool, metrics }))
                         .clone()
                 }
             });
@@ -145,11 +149,11 @@ impl Client {
         });
     }
 
-    fn refusing(&self, limit: &str, standing: Standing) -> Arc<Source> {
+    fn refusing(&self, limit: &str, standing: Standing) -> SharedSource {
         let pool = Arc::new(Pool::new(|| ()));
         pool.set_standing(standing, Moment::ZERO);
         // One label for all of these, which come from no bounded set.
-        Arc::new(Source { limit: limit.into(), pool, metrics: self.0.metrics.for_limit("") })
+        SharedSource::new(&Source { limit: limit.into(), pool, metrics: self.0.metrics.for_limit("") })
     }
 
     fn sources(&self) -> MutexGuard<'_, Sources> {

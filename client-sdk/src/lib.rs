@@ -25,6 +25,7 @@ mod client;
 mod errors;
 mod metrics;
 mod permit;
+mod source;
 
 pub use bulkhead::Bulkhead;
 pub use client::{Client, ClientBuilder};
@@ -33,4 +34,5 @@ pub use permit::Permit;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
-struct Readme;
+#[doc = include_str!("../../docs/sdk.md")]
+struct ExamplesInTheManual;

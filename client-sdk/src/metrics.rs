@@ -27,6 +27,7 @@ pub struct Metrics {
 }
 
 /// One limit's series, looked up once so that calls need not.
+#[derive(Clone)]
 pub struct LimitMetrics {
     pub rejected: [IntCounter; Reason::ALL.len()],
     pub wait: Histogram,

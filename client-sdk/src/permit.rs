@@ -2,12 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use fleetcap_agent::{
-    clock::SystemClock,
-    pool::{Pool, Ticket},
-};
+use fleetcap_agent::{clock::SystemClock, pool::Ticket};
 
-use crate::metrics::LimitMetrics;
+use crate::source::Source;
 
 /// The right to have one call in flight. Dropping it gives it back.
 ///
@@ -17,13 +14,6 @@ use crate::metrics::LimitMetrics;
 pub struct Permit {
     source: Arc<Source>,
     ticket: Ticket,
-}
-
-/// What all of a client's bulkheads for one limit share.
-pub(crate) struct Source {
-    pub limit: Arc<str>,
-    pub pool: Arc<Pool>,
-    pub metrics: LimitMetrics,
 }
 
 impl Permit {

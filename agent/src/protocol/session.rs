@@ -11,7 +11,7 @@ use super::{Action, Agent};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
-const FIRST_DIAL_PATIENCE: Duration = Duration::from_secs(1);
+const MIN_DIAL_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_DIAL_PATIENCE: Duration = Duration::from_secs(3);
 const MAX_RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_RENEW_PATIENCE: Duration = Duration::from_millis(300);
@@ -86,7 +86,9 @@ impl Agent {
         }
         match self.session {
             Session::Down { .. } => {
-                let patience = FIRST_DIAL_PATIENCE + FIRST_DIAL_PATIENCE / 4 * self.failures.min(16);
+                // A follower holds a new stream through an election, so patience saves a second dial.
+                let backlog = MIN_DIAL_PATIENCE / 8 * self.failures.min(16);
+                let patience = self.renew_interval().max(MIN_DIAL_PATIENCE) + backlog;
                 self.session = Session::Dialling { give_up_at: now + patience.min(MAX_DIAL_PATIENCE) };
                 self.out.actions.push_back(Action::Dial);
             }

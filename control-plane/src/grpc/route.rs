@@ -18,7 +18,10 @@ const RELAYED: &str = "fleetcap-relayed";
 const NOT_LEADER: &str = "fleetcap-not-leader";
 /// Sees an election out.
 pub const PATIENCE: Duration = Duration::from_secs(5);
-const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// For a node that has been elected and is about to serve.
+const RETRY_SOON: Duration = Duration::from_millis(100);
+/// For a dead leader, which a whole fleet's streams would otherwise keep dialling until the election.
+const RETRY_LATER: Duration = Duration::from_secs(1);
 
 /// Whether a call may be made again when it is unknown if the leader got it.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,13 +81,20 @@ impl Api {
                     },
                 };
                 under_way = false;
-                match outcome {
-                    Err(status) if never_ran(&status) => {}
-                    Err(status) if was_cut_off(&status) && repeat == Repeat::Harmless => {}
-                    Err(status) if was_cut_off(&status) => return Err(Fault::OutcomeUnknown.into()),
-                    outcome => return outcome,
-                }
-                let _ = timeout(RETRY_INTERVAL, changed()).await;
+                let pause = match outcome {
+                    Err(status) if status.metadata().contains_key(NOT_LEADER) => {
+                        if matches!(*route.leadership.borrow(), Leadership::Unknown) {
+                            RETRY_LATER
+                        } else {
+                            RETRY_SOON
+                        }
+                    }
+                    Err(status) if !was_cut_off(&status) => return Err(status),
+                    Err(status) if repeat == Repeat::Harmless || never_connected(&status) => RETRY_LATER,
+                    Err(_) => return Err(Fault::OutcomeUnknown.into()),
+                    Ok(answer) => return Ok(answer),
+                };
+                let _ = timeout(pause, changed()).await;
             }
         };
         timeout(patience, attempts).await.unwrap_or_else(|_| {
@@ -125,9 +135,9 @@ pub fn relayed<T>(message: T) -> Request<T> {
     request
 }
 
-fn never_ran(status: &Status) -> bool {
+fn never_connected(status: &Status) -> bool {
     let mut causes = std::iter::successors(status.source(), |cause| (*cause).source());
-    status.metadata().contains_key(NOT_LEADER) || causes.any(|cause| cause.is::<tonic::ConnectError>())
+    causes.any(|cause| cause.is::<tonic::ConnectError>())
 }
 
 /// Only a status made by the transport has a source.
