@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fleetcap_proto::{Account, LeaseId, Moment, SlotId, internal::LeaseRecord};
+use fleetcap_proto::{LeaseId, Moment, SlotId, internal::LeaseRecord};
 
 use crate::{allocator::Allocator, ledger::Ledger, state::Limit};
 
@@ -44,7 +44,7 @@ impl Book {
     }
 
     pub fn remove_lease(&mut self, id: LeaseId) {
-        let account: Account = id.default_account();
+        let account = id.default_account();
         self.ledger.remove(account);
         self.allocator.leave(account);
         self.may_hold.remove(&id);

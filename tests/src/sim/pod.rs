@@ -70,10 +70,6 @@ impl Pod {
 impl World {
     /// Starts a pod that uses every limit.
     pub fn add_pod(&mut self) -> usize {
-        self.add_pod_using(0..self.limits.len())
-    }
-
-    pub fn add_pod_using(&mut self, limits: std::ops::Range<usize>) -> usize {
         let index = self.pods.len();
         trace!(self, "pod {index} starts");
         let clock = DriftingClock::new(&mut self.random);
@@ -81,16 +77,14 @@ impl World {
             Config { pod: index.to_string(), cancel_linger: CANCEL_LINGER, seed: self.random.u64(..) };
         let mut agent = Agent::new(clock.read(self.now), config);
         let rung = Arc::new(AtomicBool::new(false));
-        let bulkhead = |(limit, name): (usize, &fleetcap_proto::LimitName)| {
+        let bulkhead = |name: &fleetcap_proto::LimitName| {
             let rung = rung.clone();
             let pool = Arc::new(Pool::new(move || rung.store(true, Relaxed)));
-            if limits.contains(&limit) {
-                agent.add_limit(clock.read(self.now), name.clone(), pool.clone());
-            }
+            agent.add_limit(clock.read(self.now), name.clone(), pool.clone());
             Bulkhead { pool, outcomes: Outcomes::default(), in_flight: 0, lease: LeaseId(0), load: None }
         };
         self.pods.push(Pod {
-            bulkheads: self.limits.iter().enumerate().map(bulkhead).collect(),
+            bulkheads: self.limits.iter().map(bulkhead).collect(),
             agent: Some(agent),
             relayed: false,
             dials: 0,

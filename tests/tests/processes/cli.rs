@@ -160,3 +160,16 @@ async fn the_demo_holds_the_cap_where_per_pod_limits_do_not() {
 async fn an_interrupted_demo_leaves_nothing_behind() {
     assert!(!demo(true).await.status.success());
 }
+
+#[tokio::test]
+#[ignore = "needs bash"]
+async fn the_local_cluster_script_starts_three_nodes_and_stops_them() {
+    let (dir, plan) = (tempfile::tempdir().unwrap(), Cluster::plan(FLEETCAP.as_ref(), 3).unwrap());
+    let mut command = Process::command(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/local-cluster").as_ref());
+    command.env("FLEETCAP", FLEETCAP).arg(dir.path()).args(plan.servers().split(',')).process_group(0);
+    let mut script = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let (group, leader) = (pid(&script), plan.leader().await);
+    kill_process(group, Signal::TERM).unwrap();
+    within(script.wait()).await.unwrap();
+    assert!(leader.is_ok() && test_kill_process_group(group).is_err(), "{leader:?}");
+}
