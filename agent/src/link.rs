@@ -4,11 +4,11 @@ use std::{error::Error, future::pending, pin::Pin, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
     Address, LimitName, Resolver,
+    bounds::MAX_SLOTS_PER_AGENT,
     v1::{Hello, HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
 use tokio::{
-    sync::{Notify, mpsc},
-    task::coop::consume_budget,
+    sync::mpsc,
     time::{Instant, sleep},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -16,24 +16,26 @@ use tonic::Streaming;
 
 use crate::{
     clock::{Clock, SystemClock},
-    pool::Pool,
+    pool::{Gate, Pool},
     protocol::{Action, Agent, Config},
 };
 
-/// Room for an `Attach` and a few messages for each of the most leases that an agent may have.
-const MAX_UNSENT: usize = 8_192;
+/// Room for an answer from each of the most slots that an agent may have, and then some.
+const MAX_UNSENT: usize = 2 * MAX_SLOTS_PER_AGENT;
+const MAX_RINGS_PER_TURN: usize = 64;
 
 type Failure = Box<dyn Error + Send + Sync>;
+type Dialled = Result<(Stream, Hello), Failure>;
 
 /// The application's end of a link. Dropping it shuts the link down.
 pub struct Handle {
     /// Bounded by the number of limits that an agent may use.
     commands: mpsc::UnboundedSender<Command>,
-    bell: Arc<Notify>,
+    bell: mpsc::Sender<Arc<Pool>>,
 }
 
 enum Command {
-    AddLimit(LimitName, Arc<Pool>),
+    AddLimit(LimitName, Arc<Gate>),
     ShutDown,
 }
 
@@ -41,7 +43,7 @@ enum Command {
 pub struct Link {
     agent: Agent,
     commands: mpsc::UnboundedReceiver<Command>,
-    bell: Arc<Notify>,
+    rings: mpsc::Receiver<Arc<Pool>>,
     servers: Vec<Resolver>,
     /// Picks the server, and then which of its addresses, so that both take turns.
     attempt: usize,
@@ -52,7 +54,7 @@ pub struct Link {
 
 enum Connection {
     None,
-    Dialling(Pin<Box<dyn Future<Output = Result<(Stream, Hello), Failure>> + Send>>),
+    Dialling(Pin<Box<dyn Future<Output = Dialled> + Send>>),
     Open(Box<Stream>),
 }
 
@@ -67,12 +69,12 @@ enum Arrival {
 }
 
 impl Handle {
-    /// Makes a pool, and has the link keep a lease for it.
-    pub fn add_limit(&self, limit: LimitName) -> Arc<Pool> {
+    /// Makes a gate, and has the link keep a lease for it.
+    pub fn add_limit(&self, limit: LimitName) -> Arc<Gate> {
         let bell = self.bell.clone();
-        let pool = Arc::new(Pool::new(move || bell.notify_one()));
-        self.command(Command::AddLimit(limit, pool.clone()));
-        pool
+        let gate = Gate::new(limit.as_str(), move |pool| bell.try_send(pool).is_ok());
+        self.command(Command::AddLimit(limit, gate.clone()));
+        gate
     }
 
     pub fn shut_down(&self) {
@@ -92,14 +94,14 @@ impl Link {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let agent = Agent::new(SystemClock.now(), Config { pod, cancel_linger, seed: high ^ low });
         let (sender, commands) = mpsc::unbounded_channel();
-        let bell = Arc::new(Notify::new());
-        let handle = Handle { commands: sender, bell: bell.clone() };
+        let (bell, rings) = mpsc::channel(MAX_SLOTS_PER_AGENT);
+        let handle = Handle { commands: sender, bell };
         let (servers, attempt) = (servers.into_iter().map(Resolver::new).collect(), usize::from(low as u16));
         (
             Self {
                 agent,
                 commands,
-                bell,
+                rings,
                 servers,
                 attempt,
                 tried_directly: None,
@@ -112,7 +114,7 @@ impl Link {
     /// Ends when a shutdown is complete.
     pub async fn run(mut self) {
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
-        let mut abandoned = false;
+        let (mut abandoned, mut rung) = (false, Vec::new());
         loop {
             let now = SystemClock.now();
             self.agent.act(now);
@@ -129,8 +131,14 @@ impl Link {
                     self.obey(command.unwrap_or(Command::ShutDown));
                 }
                 arrival = self.connection.next() => self.receive(arrival),
-                // Callers that ring without pause must not starve the connection's tasks, which share this thread.
-                () = self.bell.notified() => consume_budget().await,
+                1.. = self.rings.recv_many(&mut rung, MAX_RINGS_PER_TURN) => {
+                    // A limit that was added before its pool rang may have arrived since commands were polled.
+                    while let Ok(command) = self.commands.try_recv() {
+                        self.obey(command);
+                    }
+                    let now = SystemClock.now();
+                    rung.drain(..).for_each(|pool| self.agent.handle_rung(now, pool));
+                }
                 () = &mut timer => {}
             }
         }
@@ -138,7 +146,7 @@ impl Link {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::AddLimit(limit, pool) => self.agent.add_limit(SystemClock.now(), limit, pool),
+            Command::AddLimit(limit, gate) => self.agent.add_limit(SystemClock.now(), limit, gate),
             Command::ShutDown => self.agent.shut_down(SystemClock.now()),
         }
     }
@@ -213,7 +221,7 @@ impl Stream {
     }
 }
 
-async fn dial(server: Resolver, round: usize) -> Result<(Stream, Hello), Failure> {
+async fn dial(server: Resolver, round: usize) -> Dialled {
     let mut client = LeaseServiceClient::new(server.endpoint(round).await?.connect().await?);
     let (outgoing, unsent) = mpsc::channel(MAX_UNSENT);
     let incoming = client.hold(ReceiverStream::new(unsent)).await?.into_inner();

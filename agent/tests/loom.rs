@@ -9,25 +9,28 @@ mod sync {
 }
 
 use std::{
-    sync::atomic::Ordering::SeqCst,
+    sync::{Arc, atomic::Ordering::SeqCst},
     task::{Poll, Wake, Waker},
+    time::Duration,
 };
 
 use fleetcap_agent::clock;
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, SlotName};
 use loom::thread;
 
-use pool::{Pool, Standing};
-use sync::{Arc, AtomicBool};
+use pool::{Gate, Patience, Pool, Standing, Waiting};
+use sync::AtomicBool;
 
 const NOW: Moment = Moment(1);
+const BORROWER: Patience =
+    Patience { borrow_wait: Duration::from_nanos(50), queue_limit: 0, max_wait: Duration::ZERO };
 
 fn leased(permits: u32) -> Arc<Pool> {
-    let pool = Pool::new(|| ());
-    pool.set_lost_at(Moment::NEVER);
-    pool.set_standing(Standing::Leased, Moment::NEVER);
+    let pool = Gate::new("limit", |_| true).pool(&SlotName::default());
+    pool.gate().set_lost_at(Moment::NEVER);
+    pool.gate().set_standing(Standing::Leased, Moment::NEVER);
     pool.allow(permits);
-    Arc::new(pool)
+    pool
 }
 
 fn in_thread<T: 'static>(pool: &Arc<Pool>, work: impl FnOnce(&Pool) -> T + 'static) -> thread::JoinHandle<T> {
@@ -65,12 +68,12 @@ fn a_drained_permit_is_returned_at_once_or_its_release_rings_the_bell() {
 fn a_waiter_cancelled_as_its_permit_arrives_passes_it_on() {
     loom::model(|| {
         let pool = leased(0);
-        let [first, second] = [(); 2].map(|()| pool.wait(NOW, 0).unwrap());
+        let [first, second] = [(); 2].map(|()| pool.wait(NOW, BORROWER).unwrap());
         let canceller = in_thread(&pool, move |pool| pool.leave(&first));
         pool.allow(1);
         canceller.join().unwrap();
         assert!(matches!(pool.poll_place(&second, NOW, Waker::noop()), Poll::Ready(Ok(_))));
-        assert_eq!((pool.in_flight(), pool.waiting()), (1, (0, false)));
+        assert_eq!((pool.in_flight(), pool.waiting()), (1, Waiting::default()));
     });
 }
 
@@ -78,7 +81,7 @@ fn a_waiter_cancelled_as_its_permit_arrives_passes_it_on() {
 fn a_caller_that_starts_waiting_during_a_release_is_served_or_woken() {
     struct Woken(AtomicBool);
     impl Wake for Woken {
-        fn wake(self: std::sync::Arc<Self>) {
+        fn wake(self: Arc<Self>) {
             self.0.store(true, SeqCst);
         }
     }
@@ -86,8 +89,8 @@ fn a_caller_that_starts_waiting_during_a_release_is_served_or_woken() {
         let pool = leased(1);
         let ticket = pool.try_acquire(&NOW).unwrap();
         let releaser = in_thread(&pool, move |pool| pool.release(&ticket, &NOW));
-        let woken = std::sync::Arc::new(Woken(AtomicBool::new(false)));
-        let place = pool.wait(NOW, 0).unwrap();
+        let woken = Arc::new(Woken(AtomicBool::new(false)));
+        let place = pool.wait(NOW, BORROWER).unwrap();
         let served = pool.poll_place(&place, NOW, &woken.clone().into()).is_ready();
         releaser.join().unwrap();
         assert!(served || woken.0.load(SeqCst));
@@ -101,7 +104,43 @@ fn a_call_admitted_as_its_lease_ends_is_lost() {
         let pool = leased(1);
         let caller = in_thread(&pool, |pool| pool.try_acquire(&NOW));
         pool.allow(0);
-        pool.lose_calls();
+        pool.gate().lose_calls();
         assert!(caller.join().unwrap().ok().is_none_or(|ticket| pool.is_lost(&ticket, &NOW)));
+    });
+}
+
+#[test]
+fn once_observing_is_off_every_call_that_it_let_through_is_counted() {
+    loom::model(|| {
+        let pool = leased(0);
+        pool.gate().set_observing(true);
+        let caller = in_thread(&pool, |pool| pool.admit_if_observing(NOW, BORROWER).is_some());
+        pool.gate().set_observing(false);
+        let counted = pool.gate().observed_calls();
+        assert_eq!(counted, u64::from(caller.join().unwrap()));
+    });
+}
+
+#[test]
+fn an_observed_call_that_ends_as_its_shadow_gets_a_permit_leaks_nothing() {
+    loom::model(|| {
+        let pool = leased(0);
+        pool.gate().set_observing(true);
+        let ticket = pool.admit_if_observing(NOW, BORROWER).unwrap();
+        let caller = in_thread(&pool, move |pool| pool.release(&ticket, &NOW));
+        pool.allow(1);
+        caller.join().unwrap();
+        assert_eq!((pool.running(), pool.idle(), pool.gate().observed_calls()), (0, 1, 0));
+    });
+}
+
+#[test]
+fn a_call_that_crosses_the_end_of_an_era_is_never_taken_for_a_leak() {
+    loom::model(|| {
+        let pool = leased(1);
+        let caller = in_thread(&pool, |pool| pool.release(&pool.try_acquire(&NOW).unwrap(), &NOW));
+        let reported = pool.count_long_holds();
+        caller.join().unwrap();
+        assert_eq!([reported, pool.count_long_holds(), pool.count_long_holds()], [0; 3]);
     });
 }

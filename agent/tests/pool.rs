@@ -1,17 +1,24 @@
 //! The pool, from one thread.
 
-use std::task::{Poll, Waker};
+use std::{
+    sync::Arc,
+    task::{Poll, Waker},
+    time::Duration,
+};
 
-use fleetcap_agent::pool::{Place, Pool, Refusal, Standing};
-use fleetcap_proto::Moment;
+use fleetcap_agent::pool::{Gate, Patience, Place, Pool, Refusal, Standing};
+use fleetcap_proto::{Moment, SlotName};
 
 const NOW: Moment = Moment(10);
 const DEADLINE: Moment = Moment(100);
+const BORROWER: Patience =
+    Patience { borrow_wait: Duration::from_nanos(50), queue_limit: 0, max_wait: Duration::ZERO };
+const QUEUER: Patience = Patience { queue_limit: 1, max_wait: Duration::from_nanos(80), ..BORROWER };
 
-fn leased(permits: u32) -> Pool {
-    let pool = Pool::new(|| ());
-    pool.set_lost_at(Moment(150));
-    pool.set_standing(Standing::Leased, DEADLINE);
+fn leased(permits: u32) -> Arc<Pool> {
+    let pool = Gate::new("limit", |_| true).pool(&SlotName::default());
+    pool.gate().set_lost_at(Moment(150));
+    pool.gate().set_standing(Standing::Leased, DEADLINE);
     pool.allow(permits);
     pool
 }
@@ -32,7 +39,7 @@ fn nothing_is_admitted_from_the_deadline_on_even_if_no_timer_has_run() {
 fn a_released_permit_goes_to_the_first_waiter_and_not_to_a_newcomer() {
     let pool = leased(1);
     let ticket = pool.try_acquire(&NOW).unwrap();
-    let [first, second] = [(); 2].map(|()| pool.wait(NOW, 0).unwrap());
+    let [first, second] = [(); 2].map(|()| pool.wait(NOW, BORROWER).unwrap());
     pool.release(&ticket, &NOW);
     assert_eq!(pool.try_acquire(&NOW).unwrap_err(), Refusal::Full);
     assert_eq!(poll(&pool, &second, NOW), Poll::Pending);
@@ -42,7 +49,7 @@ fn a_released_permit_goes_to_the_first_waiter_and_not_to_a_newcomer() {
 #[test]
 fn a_waiter_that_wakes_after_the_deadline_is_refused_and_leaks_nothing() {
     let pool = leased(0);
-    let place = pool.wait(NOW, 0).unwrap();
+    let place = pool.wait(NOW, BORROWER).unwrap();
     pool.allow(1);
     assert_eq!(poll(&pool, &place, DEADLINE), Poll::Ready(Err(Refusal::NoLease)));
     assert_eq!(pool.in_flight(), 0);
@@ -51,21 +58,21 @@ fn a_waiter_that_wakes_after_the_deadline_is_refused_and_leaks_nothing() {
 #[test]
 fn a_permit_set_aside_under_a_lost_lease_is_not_used_under_the_next() {
     let pool = leased(0);
-    let place = pool.wait(NOW, 0).unwrap();
+    let place = pool.wait(NOW, BORROWER).unwrap();
     pool.allow(1);
     pool.allow(0);
-    pool.lose_calls();
+    pool.gate().lose_calls();
     assert_eq!(poll(&pool, &place, NOW), Poll::Ready(Err(Refusal::NoLease)));
 }
 
 #[test]
 fn saturation_refuses_borrowers_and_spares_the_queue() {
     let pool = leased(0);
-    let [queued, borrower] = [(); 2].map(|()| pool.wait(NOW, 1).unwrap());
+    let [queued, borrower] = [(); 2].map(|()| pool.wait(NOW, QUEUER).unwrap());
     pool.keep_quiet(DEADLINE);
     assert_eq!(poll(&pool, &queued, NOW), Poll::Pending);
     assert_eq!(poll(&pool, &borrower, NOW), Poll::Ready(Err(Refusal::Full)));
-    assert_eq!(pool.wait(NOW, 1).unwrap_err(), Refusal::Full);
+    assert_eq!(pool.wait(NOW, QUEUER).unwrap_err(), Refusal::Full);
 }
 
 #[test]
@@ -75,4 +82,47 @@ fn admissions_are_counted_past_the_bits_that_the_word_has_for_them() {
         pool.release(&pool.try_acquire(&NOW).unwrap(), &NOW);
     }
     assert_eq!((pool.admitted(), pool.in_flight(), pool.idle()), (5_000_000, 0, 1));
+}
+
+#[test]
+fn a_shadow_meets_the_fate_that_its_call_would_have() {
+    let pool = leased(0);
+    pool.gate().set_observing(true);
+    let calls = [BORROWER, BORROWER, QUEUER].map(|patience| pool.admit_if_observing(NOW, patience).unwrap());
+    pool.allow(1);
+    assert_eq!(pool.expire_shadows(Moment(60)), Moment(90), "the queued one waits on");
+    pool.release(&calls[0], &NOW);
+    let usage = pool.take_usage();
+    assert_eq!((usage.admitted, usage.would_refuse, usage.refused), (3, 1, 0));
+    assert_eq!((pool.running(), pool.in_flight()), (2, 1));
+    calls[1..].iter().for_each(|call| _ = pool.release(call, &NOW));
+    assert_eq!((pool.running(), pool.idle(), pool.gate().observed_calls()), (0, 1, 0));
+}
+
+#[test]
+fn a_permit_held_through_a_whole_era_is_reported_once_however_many_others_come_and_go() {
+    let pool = leased(9);
+    let (mut passing, mut reported) = (pool.try_acquire(&NOW).unwrap(), Vec::new());
+    let mut leaked = vec![pool.try_acquire(&NOW).unwrap()];
+    for era in 0..8 {
+        reported.push(pool.count_long_holds());
+        pool.release(&std::mem::replace(&mut passing, pool.try_acquire(&NOW).unwrap()), &NOW);
+        if era == 3 {
+            pool.release(&leaked.remove(0), &NOW);
+            leaked.extend([(); 2].map(|()| pool.try_acquire(&NOW).unwrap()));
+        }
+    }
+    assert_eq!(reported, [0, 1, 0, 0, 0, 2, 0, 0]);
+}
+
+#[test]
+fn a_pool_that_nobody_holds_leaves_only_its_counts_behind() {
+    let default = leased(0);
+    let (gate, name) = (default.gate(), SlotName::unchecked("class", "key"));
+    let pool = gate.pool(&name);
+    assert!(Arc::ptr_eq(&pool, &gate.pool(&name)));
+    pool.allow(1);
+    pool.release(&pool.try_acquire(&NOW).unwrap(), &NOW);
+    drop(pool);
+    assert_eq!((gate.pools().len(), gate.totals()["class"].admitted), (1, 1));
 }

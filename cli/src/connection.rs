@@ -31,7 +31,8 @@ pub struct ClientArgs {
 /// The first node to say that it is ready or, if none does, any that answers.
 pub async fn connect(servers: &[Address]) -> anyhow::Result<Channel> {
     let mut attempts = JoinSet::new();
-    for server in servers.iter().cloned() {
+    for server in servers {
+        let server = server.clone();
         attempts.spawn(async move {
             let outcome = timeout(CONNECT_PATIENCE, probe(&server)).await;
             outcome

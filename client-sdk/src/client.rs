@@ -3,29 +3,26 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     time::Duration,
 };
 
 use fleetcap_agent::{
     clock::{Clock, SystemClock},
-    link::{Handle, Link},
-    pool::{Pool, Standing},
+    link::Handle,
 };
-use fleetcap_proto::{
-    Address, LimitName, Moment,
-    bounds::{MAX_LEASES_PER_AGENT, MAX_POD_NAME_BYTES},
-};
-use tokio::{runtime, sync::watch, time::Sleep};
+use fleetcap_proto::{LimitName, SlotName, bounds::MAX_LEASES_PER_AGENT};
+use tokio::sync::watch;
 
 use crate::{
-    Bulkhead, ConfigError,
+    Bulkhead, ClientBuilder, ConfigError, Reason,
+    limit::{Limit, local_pool},
     metrics::Metrics,
     source::{SharedSource, Source},
+    timers::Timers,
 };
 
-const DEFAULT_SERVER: &str = "127.0.0.1:7400";
-const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A process's connection to the control plane. Make one, and clone it.
 ///
@@ -35,28 +32,24 @@ const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
 pub struct Client(Arc<Inner>);
 
 struct Inner {
-    link: Handle,
-    runtime: runtime::Handle,
-    cancel_linger: Duration,
-    metrics: Metrics,
-    sources: Mutex<Sources>,
+    parts: Parts,
+    limits: Mutex<Limits>,
+}
+
+pub(crate) struct Parts {
+    /// `None` for a local client.
+    pub link: Option<Handle>,
+    pub timers: Timers,
+    pub metrics: Metrics,
+    pub local_caps: BTreeMap<String, u32>,
     /// True once the link has shut down. The thread keeps its timers running until this is dropped.
-    has_left: watch::Receiver<bool>,
+    pub has_left: watch::Receiver<bool>,
 }
 
 #[derive(Default)]
-struct Sources {
-    by_limit: BTreeMap<LimitName, SharedSource>,
+struct Limits {
+    by_name: BTreeMap<LimitName, Arc<Limit>>,
     shutting_down: bool,
-}
-
-/// Settings for a [`Client`].
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct ClientBuilder {
-    servers: Option<String>,
-    name: Option<String>,
-    cancel_linger: Option<Duration>,
 }
 
 impl Client {
@@ -80,45 +73,18 @@ impl Client {
     /// If the limit does not exist, or cannot because its name is invalid, calls are refused with
     /// [`UnknownLimit`](crate::Reason::UnknownLimit).
     pub fn bulkhead(&self, limit: impl AsRef<str>) -> Bulkhead {
-        let limit = limit.as_ref();
-        let mut sources = self.sources();
-        let source =
-            sources.by_limit.get(limit).cloned().unwrap_or_else(|| match limit.parse::<LimitName>() {
-                _ if sources.shutting_down => self.refusing(limit, Standing::ShuttingDown),
-                Err(problem) => {
-                    tracing::error!(%problem, "not a limit's name; calls are refused");
-                    self.refusing(limit, Standing::UnknownLimit)
-                }
-                Ok(_) if sources.by_limit.len() >= MAX_LEASES_PER_AGENT => {
-                    tracing::error!(
-                        limit,
-                        "a client uses at most {MAX_LEASES_PER_AGENT} limits; calls are refused"
-                    );
-                    self.refusing(limit, Standing::NoLease)
-                }
-                Ok(name) => {
-                    let (pool, metrics) =
-                        (self.0.link.add_limit(name.clone()), self.0.metrics.for_limit(limit));
-                    sources
-                        .by_limit
-                        .entry(name)
-                        .or_insert(SharedSource::new(&Source { limit: limit.into(), pool, metrics }))
-                        .clone()
-                }
-            });
-        Bulkhead::new(self.clone(), source)
+        Bulkhead::new(self.clone(), self.limit(limit.as_ref()))
     }
 
     /// Whether every limit in use has a valid lease, with or without permits. Made for a `/readyz` handler.
     pub fn is_ready(&self) -> bool {
-        let (sources, now) = (self.sources(), SystemClock.now());
-        !sources.shutting_down && sources.by_limit.values().all(|source| source.pool.check_lease(now).is_ok())
+        let (limits, now) = (self.0.limits(), SystemClock.now());
+        !limits.shutting_down && limits.by_name.values().all(|limit| limit.gate().check_lease(now).is_ok())
     }
 
     /// The client's metrics in Prometheus's text format, to serve or to append to the application's own.
     pub fn metrics(&self) -> String {
-        let sources: Vec<_> = self.sources().by_limit.values().cloned().collect();
-        self.0.metrics.encode(sources.iter().map(|source| (&*source.limit, &*source.pool)))
+        self.0.parts.metrics.encode(&self.0.all_limits())
     }
 
     /// Stops admitting calls, waits for those that are running, and hands every permit back.
@@ -128,101 +94,102 @@ impl Client {
     ///
     /// Cancelling it only stops the waiting.
     pub async fn shutdown(&self) {
-        self.sources().shutting_down = true;
-        self.0.link.shut_down();
+        self.0.limits().shutting_down = true;
+        let Some(link) = &self.0.parts.link else {
+            let limits = self.0.all_limits();
+            limits.iter().for_each(|limit| limit.force(Some(Reason::ShuttingDown)));
+            while limits.iter().any(|limit| limit.source.pool.running() > 0) {
+                self.0.parts.timers.sleep(DRAIN_POLL_INTERVAL).await;
+            }
+            return;
+        };
+        link.shut_down();
         // An error means that the thread is gone, so there is nothing to wait for.
-        let _ = self.0.has_left.clone().wait_for(|has_left| *has_left).await;
+        let _ = self.0.parts.has_left.clone().wait_for(|has_left| *has_left).await;
     }
 
-    /// A timer on the client's own thread, so the caller needs no tokio runtime.
-    pub(crate) fn sleep(&self, duration: Duration) -> Sleep {
-        let _context = self.0.runtime.enter();
-        tokio::time::sleep(duration)
+    pub(crate) fn from_parts(parts: Parts, long_hold: Duration) -> Self {
+        let inner = Arc::new(Inner { parts, limits: Mutex::default() });
+        inner.parts.timers.runtime.spawn(report_long_holds(Arc::downgrade(&inner), long_hold));
+        Self(inner)
     }
 
-    /// Keeps a cancelled call's permit until the other side has had time to notice.
-    pub(crate) fn linger(&self, permit: crate::Permit) {
-        let linger = self.sleep(self.0.cancel_linger);
-        self.0.runtime.spawn(async move {
-            linger.await;
-            drop(permit);
-        });
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.0.parts
     }
 
-    fn refusing(&self, limit: &str, standing: Standing) -> SharedSource {
-        let pool = Arc::new(Pool::new(|| ()));
-        pool.set_standing(standing, Moment::ZERO);
+    pub(crate) fn limit(&self, name: &str) -> Arc<Limit> {
+        let (mut limits, parts) = (self.0.limits(), &self.0.parts);
+        if let Some(limit) = limits.by_name.get(name) {
+            return limit.clone();
+        }
+        let source = |pool, local_cap, label| Source {
+            pool,
+            local_cap,
+            metrics: parts.metrics.for_class(label, ""),
+            timers: parts.timers.clone(),
+        };
         // One label for all of these, which come from no bounded set.
-        SharedSource::new(&Source { limit: limit.into(), pool, metrics: self.0.metrics.for_limit("") })
-    }
-
-    fn sources(&self) -> MutexGuard<'_, Sources> {
-        self.0.sources.lock().unwrap_or_else(PoisonError::into_inner)
+        let refusing = |reason| Limit::refusing(name, reason, &source(local_pool(name, 0), None, ""));
+        let checked = match name.parse::<LimitName>() {
+            _ if limits.shutting_down => return refusing(Reason::ShuttingDown),
+            Err(problem) => {
+                tracing::error!(%problem, "not a limit's name; calls are refused");
+                return refusing(Reason::UnknownLimit);
+            }
+            Ok(_) if limits.by_name.len() >= MAX_LEASES_PER_AGENT => {
+                tracing::error!(
+                    limit = name,
+                    "a client uses at most {MAX_LEASES_PER_AGENT} limits; calls are refused"
+                );
+                return refusing(Reason::NoLease);
+            }
+            Ok(checked) => checked,
+        };
+        let source = match (&parts.link, parts.local_caps.get(name).map(|cap| local_pool(name, *cap))) {
+            (Some(link), local_cap) => {
+                source(link.add_limit(checked.clone()).pool(&SlotName::default()), local_cap, name)
+            }
+            (None, Some(pool)) => source(pool, None, name),
+            (None, None) => {
+                tracing::error!(limit = name, "a local client has no such local_cap; calls are refused");
+                return refusing(Reason::UnknownLimit);
+            }
+        };
+        limits
+            .by_name
+            .entry(checked)
+            .or_insert(Limit::new(SharedSource::new(&source), parts.link.is_none()))
+            .clone()
     }
 }
 
-impl ClientBuilder {
-    /// `HOST:PORT`, or several with commas between them. By default `FLEETCAP_SERVER`, or else `127.0.0.1:7400`.
-    pub fn servers(mut self, servers: impl Into<String>) -> Self {
-        self.servers = Some(servers.into());
-        self
+impl Inner {
+    fn limits(&self) -> MutexGuard<'_, Limits> {
+        self.limits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// What operators see this pod called: up to 128 bytes, not necessarily unique. By default the host's name.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = Some(name.into());
-        self
+    fn all_limits(&self) -> Vec<Arc<Limit>> {
+        self.limits().by_name.values().cloned().collect()
     }
+}
 
-    /// How long a cancelled call keeps its permit, so that the other side notices first. By default 100 ms.
-    pub fn cancel_linger(mut self, linger: Duration) -> Self {
-        self.cancel_linger = Some(linger);
-        self
-    }
-
-    /// Starts the client's thread, and returns at once.
-    pub fn build(self) -> Result<Client, ConfigError> {
-        let from_env =
-            || std::env::var_os("FLEETCAP_SERVER").map(|value| value.to_string_lossy().into_owned());
-        let servers = self.servers.or_else(from_env).unwrap_or_else(|| DEFAULT_SERVER.into());
-        let servers = Address::parse_list(&servers).map_err(|problem| error("servers", problem))?;
-        let name = self.name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned());
-        if name.len() > MAX_POD_NAME_BYTES {
-            return Err(error(
-                "name",
-                format!("it is {} bytes long; use at most {MAX_POD_NAME_BYTES}", name.len()),
-            ));
+async fn report_long_holds(client: Weak<Inner>, long_hold: Duration) {
+    loop {
+        tokio::time::sleep(long_hold).await;
+        let Some(client) = client.upgrade() else { return };
+        for limit in client.all_limits() {
+            let mut by_class = BTreeMap::<_, u64>::new();
+            for pool in limit.gate().pools() {
+                *by_class.entry(pool.name().class.clone()).or_default() += u64::from(pool.count_long_holds());
+            }
+            for (class, permits) in by_class.into_iter().filter(|(_, permits)| *permits > 0) {
+                let limit = limit.gate().limit();
+                tracing::warn!(%limit, %class, permits, "permits have been held for over {long_hold:?}; are they leaked?");
+                client.parts.metrics.for_class(limit, &class).long_holds.inc_by(permits);
+            }
         }
-        let metrics = Metrics::new().map_err(|problem| error("metrics", problem))?;
-        let cancel_linger = self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER);
-
-        let (link, handle) = Link::new(servers, name, cancel_linger);
-        let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
-        let sources = Mutex::default();
-        Ok(Client(Arc::new(Inner { link: handle, runtime, cancel_linger, metrics, sources, has_left })))
     }
-}
-
-/// The runtime is made and dropped on the new thread, because tokio forbids dropping one inside another.
-fn start_thread(link: Link) -> std::io::Result<(runtime::Handle, watch::Receiver<bool>)> {
-    let (report_left, has_left) = watch::channel(false);
-    let (report_started, started) = mpsc::sync_channel(1);
-    std::thread::Builder::new().name("fleetcap-link".into()).spawn(move || {
-        match runtime::Builder::new_current_thread().enable_all().build() {
-            Err(problem) => drop(report_started.send(Err(problem))),
-            Ok(runtime) => runtime.block_on(async {
-                let _ = report_started.send(Ok(runtime::Handle::current()));
-                link.run().await;
-                report_left.send_replace(true);
-                report_left.closed().await;
-            }),
-        }
-    })?;
-    Ok((started.recv().map_err(std::io::Error::other)??, has_left))
-}
-
-fn error(setting: &str, problem: impl fmt::Display) -> ConfigError {
-    ConfigError(format!("{setting}: {problem}"))
 }
 
 impl fmt::Debug for Client {

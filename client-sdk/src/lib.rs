@@ -20,19 +20,30 @@
 //! blocked runtime cannot cost it a lease. It logs through `tracing`.
 #![warn(missing_docs)]
 
+mod admission;
+mod builder;
 mod bulkhead;
+mod call;
 mod client;
 mod errors;
+pub mod layer;
+mod limit;
 mod metrics;
 mod permit;
 mod source;
+pub mod testing;
+mod thread_pool;
+mod timers;
 
+pub use builder::ClientBuilder;
 pub use bulkhead::Bulkhead;
-pub use client::{Client, ClientBuilder};
+pub use client::Client;
 pub use errors::{Abort, ConfigError, Reason, Refusal, RunError};
 pub use permit::Permit;
+pub use thread_pool::ThreadPool;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/sdk.md")]
+#[doc = include_str!("../../docs/tower.md")]
 struct ExamplesInTheManual;

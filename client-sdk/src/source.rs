@@ -1,4 +1,4 @@
-//! What all of a client's bulkheads and permits for one limit share.
+//! What all of a client's bulkheads and permits for one class and key of one limit share.
 
 use std::{
     ops::Deref,
@@ -10,7 +10,7 @@ use std::{
 
 use fleetcap_agent::pool::Pool;
 
-use crate::metrics::LimitMetrics;
+use crate::{metrics::ClassMetrics, timers::Timers};
 
 const COPIES: usize = 16;
 
@@ -18,26 +18,33 @@ const COPIES: usize = 16;
 #[derive(Clone)]
 #[repr(align(64))]
 pub struct Source {
-    pub limit: Arc<str>,
     pub pool: Arc<Pool>,
-    pub metrics: LimitMetrics,
+    pub local_cap: Option<Arc<Pool>>,
+    pub metrics: Arc<ClassMetrics>,
+    pub timers: Timers,
 }
 
 /// Copies of one source. Each permit holds a reference, and a count that all threads shared would cost more than
-/// the pool's own word does.
+/// the pool's own word does. Their number is a power of two.
 #[derive(Clone)]
-pub struct SharedSource(Arc<[Arc<Source>; COPIES]>);
+pub struct SharedSource(Arc<[Arc<Source>]>);
 
 impl SharedSource {
     pub fn new(source: &Source) -> Self {
-        Self(Arc::new(std::array::from_fn(|_| Arc::new(source.clone()))))
+        Self((0..COPIES).map(|_| Arc::new(source.clone())).collect())
+    }
+
+    /// For a handle that may serve only one call.
+    pub fn single(source: Source) -> Self {
+        Self([Arc::new(source)].into())
     }
 
     #[inline]
-    pub fn for_this_thread(&self) -> Arc<Source> {
+    pub fn for_this_thread(&self) -> &Arc<Source> {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static COPY: usize = THREADS.fetch_add(1, Relaxed));
-        self.0[COPY.with(|copy| *copy) % COPIES].clone()
+        // A thread that is being torn down has none.
+        &self.0[COPY.try_with(|copy| *copy).unwrap_or(0) & (self.0.len() - 1)]
     }
 }
 

@@ -6,5 +6,17 @@ pub const MAX_CONCURRENT: u32 = 1_000_000;
 pub const MAX_LEASES_PER_AGENT: usize = 1_000;
 /// The longest pod name.
 pub const MAX_POD_NAME_BYTES: usize = 128;
-/// The largest message that a node takes from a client or an agent.
+/// The largest message that a node takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
+/// The largest message that a node takes on an agent's stream: an `Attach` with the most slots.
+pub const MAX_HOLD_BYTES: usize = 1024 * 1024;
+/// The most slots that one agent may have open, over all its leases.
+pub const MAX_SLOTS_PER_AGENT: usize = 32_768;
+/// The longest key.
+pub const MAX_KEY_BYTES: usize = 256;
+/// The most classes that a limit may define.
+pub const MAX_CLASSES: usize = 16;
+/// The most class names, defined or not, that an agent may use on one limit.
+pub const MAX_CLASS_NAMES: usize = 64;
+/// What an agent may send. Each lease or slot that a message names counts as one.
+pub const MAX_REQUESTS_PER_SECOND: u32 = 50_000;

@@ -10,7 +10,7 @@ pub struct AgentId(pub u64);
 
 /// A part of a lease whose permits are counted on their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SlotId(pub u32);
+pub struct SlotId(pub u64);
 
 impl SlotId {
     pub const DEFAULT: Self = Self(0);
@@ -24,7 +24,7 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(lease: u64, slot: u32) -> Self {
+    pub fn new(lease: u64, slot: u64) -> Self {
         Self { lease: LeaseId(lease), slot: SlotId(slot) }
     }
 }
@@ -32,5 +32,10 @@ impl Account {
 impl LeaseId {
     pub fn default_account(self) -> Account {
         Account { lease: self, slot: SlotId::DEFAULT }
+    }
+
+    /// Every account that the lease can have.
+    pub fn accounts(self) -> std::ops::RangeInclusive<Account> {
+        self.default_account()..=Account::new(self.0, u64::MAX)
     }
 }

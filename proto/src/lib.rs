@@ -3,13 +3,14 @@
 
 pub mod bounds;
 mod codec;
+pub mod holds;
 mod ids;
 mod names;
 mod resolver;
 mod time;
 
 pub use ids::{Account, AgentId, LeaseId, SlotId};
-pub use names::{Address, BadName, LimitName};
+pub use names::{Address, BadName, LimitName, SlotName};
 pub use resolver::Resolver;
 pub use time::Moment;
 
@@ -26,7 +27,18 @@ pub mod v1 {
     impl ToLeader {
         /// False for upkeep, which is sent whether or not calls are made.
         pub fn moves_permits(&self) -> bool {
-            matches!(self, Self::Borrow(_) | Self::Return(_))
+            matches!(self, Self::Borrow(_) | Self::Return(_) | Self::CloseSlot(_))
+        }
+
+        /// How much of its agent's allowance it uses up.
+        pub fn cost(&self) -> std::time::Duration {
+            let requests = match self {
+                Self::Attach(attach) => attach.holdings.len(),
+                Self::Renew(renew) => renew.leases.len(),
+                _ => 1,
+            };
+            std::time::Duration::from_secs(1) / crate::bounds::MAX_REQUESTS_PER_SECOND
+                * requests.max(1) as u32
         }
     }
 

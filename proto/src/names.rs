@@ -4,6 +4,8 @@ use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use tonic::transport::{Endpoint, Uri};
 
+use crate::bounds::MAX_KEY_BYTES;
+
 const MAX_NAME_BYTES: usize = 63;
 
 /// A limit's name: 1 to 63 of `a-z 0-9 . _ -`.
@@ -21,6 +23,8 @@ pub enum BadName {
     Character(String, char),
     #[error("{0:?} is not an address; use HOST:PORT, such as 127.0.0.1:7400")]
     Address(String),
+    #[error("it is {0} bytes long; a key is at most {MAX_KEY_BYTES}")]
+    KeyTooLong(usize),
 }
 
 impl LimitName {
@@ -33,16 +37,20 @@ impl FromStr for LimitName {
     type Err = BadName;
 
     fn from_str(name: &str) -> Result<Self, BadName> {
-        if name.is_empty() {
-            return Err(BadName::Empty);
-        }
-        if name.len() > MAX_NAME_BYTES {
-            return Err(BadName::TooLong(name.len()));
-        }
-        match name.chars().find(|c| !matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '-')) {
-            Some(bad) => Err(BadName::Character(name.to_owned(), bad)),
-            None => Ok(Self(name.into())),
-        }
+        check_name(name).map(|()| Self(name.into()))
+    }
+}
+
+fn check_name(name: &str) -> Result<(), BadName> {
+    if name.is_empty() {
+        return Err(BadName::Empty);
+    }
+    if name.len() > MAX_NAME_BYTES {
+        return Err(BadName::TooLong(name.len()));
+    }
+    match name.chars().find(|c| !matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '-')) {
+        Some(bad) => Err(BadName::Character(name.to_owned(), bad)),
+        None => Ok(()),
     }
 }
 
@@ -55,6 +63,40 @@ impl Borrow<str> for LimitName {
 impl fmt::Display for LimitName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
+    }
+}
+
+/// What a slot stands for. An empty class or key means none, and a class is named like a limit.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlotName {
+    pub class: Arc<str>,
+    pub key: Arc<str>,
+}
+
+impl SlotName {
+    pub fn new(class: &str, key: &str) -> Result<Self, BadName> {
+        if key.len() > MAX_KEY_BYTES {
+            return Err(BadName::KeyTooLong(key.len()));
+        }
+        if !class.is_empty() {
+            check_name(class)?;
+        }
+        Ok(Self::unchecked(class, key))
+    }
+
+    /// For names that were checked before they were stored.
+    pub fn unchecked(class: &str, key: &str) -> Self {
+        // The default takes no allocation.
+        let shared = |text: &str| if text.is_empty() { Arc::default() } else { text.into() };
+        Self { class: shared(class), key: shared(key) }
+    }
+
+    pub fn has_key(&self) -> bool {
+        !self.key.is_empty()
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.class.is_empty() && self.key.is_empty()
     }
 }
 

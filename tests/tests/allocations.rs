@@ -4,10 +4,11 @@ use std::{
     alloc::System,
     hint::black_box,
     pin::pin,
-    task::{Context, Waker},
+    task::{Context, Poll, Waker},
 };
 
-use fleetcap_tests::real::Fleet;
+use fleetcap_proto::v1::{Class, SetLimitRequest};
+use fleetcap_tests::real::{Fleet, eventually};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
 #[global_allocator]
@@ -17,19 +18,23 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 async fn acquiring_running_and_releasing_locally_allocate_nothing() {
     let fleet = Fleet::start(env!("CARGO_BIN_EXE_fleetcap-under-test"), 1).await;
     fleet.set_cap(10).await;
+    let web = Class { name: "web".into(), ..Default::default() };
+    fleet.set(SetLimitRequest { classes: vec![web], ..Default::default() }).await;
     let (_client, bulkhead) = fleet.embed("pod").await;
-    fleet.limit_when("permits", |limit| limit.granted() == 10).await;
 
-    let mut context = Context::from_waker(Waker::noop());
-    let mut allocations_in_a_batch = || {
-        let region = Region::new(ALLOCATOR);
-        for _ in 0..100_000 {
-            drop(black_box(bulkhead.try_acquire().unwrap()));
-            assert!(pin!(bulkhead.acquire()).poll(&mut context).map(Result::unwrap).is_ready());
-            assert!(pin!(bulkhead.run(|| async {})).poll(&mut context).map(Result::unwrap).is_ready());
-        }
-        region.change().allocations + region.change().reallocations
-    };
-    // The link's thread allocates when it renews or reports, so only some batches can be clean.
-    assert!((0..50).any(|_| allocations_in_a_batch() == 0));
+    for bulkhead in [bulkhead.clone(), bulkhead.clone().with_class("web"), bulkhead.with_key("tenant")] {
+        let mut context = Context::from_waker(Waker::noop());
+        let mut is_local = || {
+            black_box(bulkhead.try_acquire()).is_ok()
+                && matches!(pin!(bulkhead.acquire()).poll(&mut context), Poll::Ready(Ok(_)))
+                && matches!(pin!(bulkhead.run(|| async {})).poll(&mut context), Poll::Ready(Ok(())))
+        };
+        // The link's thread allocates when it renews or reports, so only some batches can be clean.
+        let batch_is_clean = || {
+            let region = Region::new(ALLOCATOR);
+            (0..100_000).all(|_| is_local())
+                && region.change().allocations + region.change().reallocations == 0
+        };
+        eventually("a batch of local calls that allocates nothing", batch_is_clean).await;
+    }
 }

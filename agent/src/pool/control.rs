@@ -4,19 +4,22 @@ use std::{sync::atomic::Ordering::*, time::Duration};
 
 use fleetcap_proto::Moment;
 
-use super::{Pool, Refusal, Standing, word::Word};
+use super::{Pool, word::Word};
+use crate::sync::AtomicU64;
 
 /// What happened since it was last taken.
 pub struct Usage {
+    pub admitted: u32,
     pub refused: u32,
+    pub would_refuse: u32,
     pub timed_calls: u32,
     pub timed_total: Duration,
 }
 
 impl Pool {
-    /// Says whether the bell has rung, and lets it ring again.
+    /// Lets the bell ring again. Whatever made it ring is visible after this.
     pub fn answer_bell(&self) -> bool {
-        self.rung.load(Relaxed) && self.rung.swap(false, AcqRel)
+        self.rung.swap(false, AcqRel)
     }
 
     pub fn allow(&self, calls: u32) {
@@ -58,47 +61,29 @@ impl Pool {
     /// Refuses callers that would have to borrow, without ringing the bell.
     pub fn keep_quiet(&self, until: Moment) {
         self.quiet_until.store(until.0, Relaxed);
-        self.refuse_waiters(Refusal::Full);
+        self.refuse_waiters(self.shortage());
     }
 
     pub fn end_quiet(&self) {
         self.quiet_until.store(0, Relaxed);
     }
 
-    pub fn set_lost_at(&self, lost_at: Moment) {
-        self.lost_at.store(lost_at.0, Release);
-    }
-
-    /// `admit_until` is `ZERO` when nothing may be admitted, and the standing then gives the reason.
-    pub fn set_standing(&self, standing: Standing, admit_until: Moment) {
-        // A caller never sees admission stopped without its reason, or a lease announced before it admits.
-        self.admit_until.fetch_max(admit_until.0, AcqRel);
-        let changed = self.standing.swap(standing as u8, AcqRel) != standing as u8;
-        self.admit_until.store(admit_until.0, Release);
-        if let Err(refusal) = self.check_lease(Moment::ZERO) {
-            self.refuse_waiters(refusal);
-        }
-        if changed {
-            self.changed.notify_waiters();
-        }
-    }
-
-    /// Tells every running call that its lease is lost. A later renewal does not undo that.
-    pub fn lose_calls(&self) {
-        self.generation.fetch_add(1, AcqRel);
-        self.changed.notify_waiters();
+    /// Returns what it was before.
+    pub fn set_unknown_class(&self, unknown: bool) -> bool {
+        self.unknown_class.swap(unknown, Relaxed)
     }
 
     pub fn take_unattended_misses(&self) -> u32 {
         self.unattended_misses.swap(0, Relaxed)
     }
 
-    pub fn has_refused(&self) -> bool {
-        self.refused.load(Relaxed) > 0
-    }
-
     pub fn take_usage(&self) -> Usage {
+        let since_taken = |total: u64, taken: &AtomicU64| {
+            total.saturating_sub(taken.fetch_max(total, Relaxed)).try_into().unwrap_or(u32::MAX)
+        };
         Usage {
+            admitted: since_taken(self.admitted(), &self.admissions_taken),
+            would_refuse: since_taken(self.would_refuse.load(Relaxed), &self.would_refuse_taken),
             refused: self.refused.swap(0, Relaxed),
             timed_calls: self.timed_calls.swap(0, Relaxed),
             timed_total: Duration::from_nanos(self.timed_nanos.swap(0, Relaxed)),

@@ -1,16 +1,17 @@
 //! The one word that every acquire and release changes.
 
-/// From the low bits up: calls in flight, how many are allowed, a waiters flag, and a count of admissions.
-/// The count rides along so that metrics cost no second atomic operation.
+/// From the low bits up: calls in flight, how many are allowed, a waiters flag, the lowest bit of the era, and a
+/// count of admissions. The last two ride along so that metrics cost no second atomic operation.
 #[derive(Clone, Copy)]
 pub struct Word(pub u64);
 
 const FIELD_BITS: u32 = 21;
 const FIELD: u64 = (1 << FIELD_BITS) - 1;
-const ADMISSIONS_SHIFT: u32 = 2 * FIELD_BITS + 1;
+const ADMISSIONS_SHIFT: u32 = 2 * FIELD_BITS + 2;
 pub const ONE_CALL: u64 = 1;
 pub const ONE_ADMISSION: u64 = 1 << ADMISSIONS_SHIFT;
 pub const WAITERS: u64 = 1 << (2 * FIELD_BITS);
+pub const ODD_ERA: u64 = WAITERS << 1;
 
 impl Word {
     #[inline]
@@ -41,7 +42,13 @@ impl Word {
 
     /// The whole number, given an earlier value of it that is not far behind.
     pub fn admissions_since(self, earlier: u64) -> u64 {
-        earlier + (self.admissions().wrapping_sub(earlier) & FIELD)
+        earlier + (self.admissions().wrapping_sub(earlier) & (u64::MAX >> ADMISSIONS_SHIFT))
+    }
+
+    /// The whole era, given a reading of it that is at most one behind.
+    #[inline]
+    pub fn era(self, reading: u32) -> u32 {
+        reading.wrapping_add((u32::from(self.0 & ODD_ERA != 0) ^ reading) & 1)
     }
 
     pub fn with_allowed(self, allowed: u32) -> Self {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::pool::Pool;
+use crate::pool::{Pool, Usage};
 
 /// Assumed until a call has been timed.
 const DEFAULT_HOLD_SECONDS: f64 = 0.2;
@@ -15,12 +15,10 @@ pub struct Demand {
     pub calls: f64,
     /// 0 until a call has been timed.
     pub hold_seconds: f64,
-    admitted: u64,
 }
 
 impl Demand {
-    pub fn sample(&mut self, elapsed: Duration, pool: &Pool) {
-        let usage = pool.take_usage();
+    pub fn sample(&mut self, elapsed: Duration, usage: &Usage, pool: &Pool) {
         if usage.timed_calls > 0 {
             let timed = f64::from(usage.timed_calls);
             let weight = if self.hold_seconds == 0.0 { 1.0 } else { timed / (timed + 16.0) };
@@ -30,11 +28,10 @@ impl Demand {
         // By Little's law, refused calls would have added their rate times the time that a call takes.
         let hold_seconds = if self.hold_seconds == 0.0 { DEFAULT_HOLD_SECONDS } else { self.hold_seconds };
         let refused = f64::from(usage.refused) / elapsed.as_secs_f64().max(0.001) * hold_seconds;
-        let sample = (f64::from(pool.in_flight() + pool.waiting().0) + refused).min(MAX_ESTIMATE);
+        let sample = (f64::from(pool.running() + pool.waiting().callers) + refused).min(MAX_ESTIMATE);
 
         // A steady load varies by about its square root. Anything well beyond that is a change, to follow fast.
-        let untouched =
-            std::mem::replace(&mut self.admitted, pool.admitted()) == self.admitted && sample == 0.0;
+        let untouched = usage.admitted == 0 && sample == 0.0;
         // A rise must also be more than a small burst, or many bursty pods would add up to a false overload.
         let spread = 3.0 * (self.calls + 0.5).sqrt();
         let changed = !(self.calls - spread..self.calls + spread + SMALL_BURST).contains(&sample);

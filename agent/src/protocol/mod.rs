@@ -1,33 +1,38 @@
 //! The agent's side of the lease rules.
 //!
-//! It has no I/O or clock. Feed it with the `handle_*` methods, call [`Agent::act`] after each input, each ring
-//! of a pool's bell and at [`Agent::next_timeout`], and carry out its actions in order.
+//! It has no I/O or clock. Feed it with the `handle_*` methods, call [`Agent::act`] after each input and at
+//! [`Agent::next_timeout`], and carry out its actions in order.
 
 mod demand;
 mod interest;
 mod lease;
+mod outbox;
 mod session;
+mod slot;
+mod slots;
 mod trade;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    AgentId, LeaseId, LimitName, Moment,
+    AgentId, LeaseId, LimitName, Moment, SlotId,
+    bounds::{MAX_LEASES_PER_AGENT, MAX_SLOTS_PER_AGENT},
     v1::{ToAgent, ToLeader},
 };
 
 use interest::Interest;
-use lease::Lease;
+use outbox::Outbox;
 use session::Session;
+use slot::Slot;
 
-use crate::pool::Pool;
+use crate::pool::{Gate, Pool};
 
 const BUSY_SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// Keeps sampling, and the reports that follow from it, to a fixed part of the agent's time.
+const SAMPLE_INTERVAL_PER_SLOT: Duration = Duration::from_micros(100);
+/// Leaves room for slots that have no key, which are never closed.
+const MAX_SLOTS_FOR_KEYS: usize = 30_000;
 /// How long a drained agent tries to close its leases before it leaves them to expire.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -55,6 +60,8 @@ pub struct Agent {
     interests: BTreeMap<LimitName, Interest>,
     limits_by_lease: BTreeMap<LeaseId, LimitName>,
     sampled_at: Moment,
+    /// Whether any pool has rung since the last sample, or had calls or demand at it.
+    busy: bool,
     leaving: bool,
     /// Set when the last call of a leaving agent has ended.
     give_up_at: Option<Moment>,
@@ -68,17 +75,6 @@ pub enum Action {
     Send(ToLeader),
     /// Drop the stream or the attempt at one. Nothing more may be passed in from it.
     HangUp,
-}
-
-#[derive(Default)]
-struct Outbox {
-    actions: VecDeque<Action>,
-}
-
-impl Outbox {
-    fn send(&mut self, message: ToLeader) {
-        self.actions.push_back(Action::Send(message));
-    }
 }
 
 impl Agent {
@@ -97,22 +93,38 @@ impl Agent {
             interests: BTreeMap::new(),
             limits_by_lease: BTreeMap::new(),
             sampled_at: now,
+            busy: false,
             leaving: false,
             give_up_at: None,
             out: Outbox::default(),
         }
     }
 
-    /// Keeps a lease on `limit` for `pool` from now on.
-    pub fn add_limit(&mut self, now: Moment, limit: LimitName, pool: Arc<Pool>) {
-        self.interests.insert(limit.clone(), Interest::new(now, limit, pool));
+    /// Keeps a lease on `limit` for the pools behind `gate` from now on.
+    pub fn add_limit(&mut self, now: Moment, limit: LimitName, gate: Arc<Gate>) {
+        self.interests.insert(limit.clone(), Interest::new(now, limit, gate));
+    }
+
+    /// Takes a pool whose bell has rung.
+    pub fn handle_rung(&mut self, now: Moment, pool: Arc<Pool>) {
+        pool.answer_bell();
+        self.busy = true;
+        let most = if pool.name().has_key() {
+            MAX_SLOTS_FOR_KEYS
+        } else {
+            MAX_SLOTS_PER_AGENT - MAX_LEASES_PER_AGENT
+        };
+        let has_room = self.slot_count() < most;
+        if let Some(interest) = self.interests.get_mut(&**pool.gate().limit()) {
+            interest.slots.handle_rung(now, pool, has_room);
+        }
     }
 
     /// Stops admitting, returns permits as calls end, and then closes the leases.
     pub fn shut_down(&mut self, now: Moment) {
         self.leaving = true;
         self.keep_time(now);
-        self.interests.values().for_each(|interest| interest.pool.allow(0));
+        self.interests.values_mut().for_each(|interest| interest.slots.stop_admitting());
     }
 
     pub fn handle_disconnected(&mut self, now: Moment, cause: &str) {
@@ -137,16 +149,18 @@ impl Agent {
             (now >= self.sample_at()).then(|| now.since(std::mem::replace(&mut self.sampled_at, now)));
         for interest in self.interests.values_mut() {
             if let Some(elapsed) = elapsed {
-                interest.demand.sample(elapsed, &interest.pool);
-                if let Some(lease) = interest.lease.as_mut().filter(|_| attached) {
-                    lease.report(&interest.demand, self.leaving, &interest.pool, &mut self.out);
-                }
+                interest.sample(now, elapsed);
             }
             if attached {
                 interest.act(now, self.leaving, &mut self.out);
+            } else {
+                interest.slots.forget_closed();
             }
         }
-        if self.leaving && self.interests.values().all(|interest| interest.pool.in_flight() == 0) {
+        if elapsed.is_some() {
+            self.busy = self.interests.values().flat_map(|interest| interest.slots.iter()).any(Slot::is_busy);
+        }
+        if self.leaving && !self.interests.values().any(Interest::has_calls) {
             self.give_up_at.get_or_insert(now + CLOSE_PATIENCE);
         }
     }
@@ -159,7 +173,7 @@ impl Agent {
         let own = self.session_timeout().min(self.sample_at()).min(self.give_up_at.unwrap_or(Moment::NEVER));
         let interests = self.interests.values();
         interests
-            .map(|interest| interest.next_timeout(self.is_attached(), self.leaving))
+            .map(|interest| interest.next_timeout(self.is_attached(), self.leaving, &self.out))
             .fold(own, Moment::min)
     }
 
@@ -191,29 +205,39 @@ impl Agent {
                 self.interests.get_mut(&limit)?.drop_lease(expired.forced);
             }
             ToAgent::Grant(grant) => {
-                let (lease, pool) = self.lease_mut(grant.lease_id)?;
-                lease.trade.handle_grant(now, &grant, pool, leaving || lease.closing);
-                self.interest_mut(grant.lease_id)?.end_start();
+                let interest = self.interest_mut(grant.lease_id)?;
+                let draining = leaving || interest.lease.as_ref()?.closing;
+                interest.slots.edit(SlotId(grant.slot), |slot| {
+                    slot.trade.handle_grant(now, &grant, &slot.pool, draining)
+                });
+                interest.end_start();
             }
             ToAgent::Saturated(saturated) => {
-                let (lease, pool) = self.lease_mut(saturated.lease_id)?;
-                lease.trade.handle_saturated(now + Duration::from_millis(saturated.quiet_ms.into()), pool);
-                self.interest_mut(saturated.lease_id)?.end_start();
+                let interest = self.interest_mut(saturated.lease_id)?;
+                interest.slots.edit(SlotId(saturated.slot), |slot| {
+                    slot.trade.handle_saturated(now, &saturated, &slot.pool)
+                });
+                interest.end_start();
             }
             ToAgent::Advice(advice) => {
-                let (lease, pool) = self.lease_mut(advice.lease_id)?;
-                lease.trade.handle_advice(now, advice.keep_idle, pool);
+                let slots = &mut self.interest_mut(advice.lease_id)?.slots;
+                slots.edit(SlotId(advice.slot), |slot| {
+                    slot.trade.handle_advice(now, advice.keep_idle, &slot.pool)
+                })?;
             }
             ToAgent::Recall(recall) => {
-                let interest =
-                    self.interests.get_mut(self.limits_by_lease.get(&LeaseId(recall.lease_id))?)?;
-                interest.lease.as_mut()?.trade.handle_recall(&recall, &interest.pool, &mut self.out);
+                let slots =
+                    &mut self.interests.get_mut(self.limits_by_lease.get(&LeaseId(recall.lease_id))?)?.slots;
+                slots.edit(SlotId(recall.slot), |slot| {
+                    slot.trade.handle_recall(&recall, &slot.pool, &mut self.out)
+                })?;
             }
         }
         Some(())
     }
 
     fn keep_time(&mut self, now: Moment) {
+        self.out.keep_time(now);
         self.interests.values_mut().for_each(|interest| interest.keep_time(now, self.leaving));
     }
 
@@ -222,19 +246,15 @@ impl Agent {
     }
 
     fn sample_at(&self) -> Moment {
-        let busy = |interest: &Interest| {
-            interest.demand.calls > 0.0 || interest.pool.in_flight() > 0 || interest.pool.has_refused()
-        };
-        self.sampled_at
-            + if self.interests.values().any(busy) { BUSY_SAMPLE_INTERVAL } else { IDLE_SAMPLE_INTERVAL }
+        let interval = if self.busy { BUSY_SAMPLE_INTERVAL } else { IDLE_SAMPLE_INTERVAL };
+        self.sampled_at + interval.max(SAMPLE_INTERVAL_PER_SLOT * self.slot_count() as u32)
+    }
+
+    fn slot_count(&self) -> usize {
+        self.interests.values().map(|interest| interest.slots.len()).sum()
     }
 
     fn interest_mut(&mut self, lease_id: u64) -> Option<&mut Interest> {
         self.interests.get_mut(self.limits_by_lease.get(&LeaseId(lease_id))?)
-    }
-
-    fn lease_mut(&mut self, lease_id: u64) -> Option<(&mut Lease, &Pool)> {
-        let interest = self.interest_mut(lease_id)?;
-        Some((interest.lease.as_mut()?, &interest.pool))
     }
 }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use fleetcap_proto::{
     AgentId, Moment,
-    v1::{Attach, Hello, Holding, Renew, Renewal, Renewed, ToLeader},
+    v1::{Attach, Hello, Renew, Renewed, ToLeader},
 };
 
-use super::{Action, Agent};
+use super::{Action, Agent, Interest};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -37,17 +37,8 @@ impl Agent {
         self.epoch += 1;
         self.session = Session::Attached { renew_at: now, renewal_sent: None };
 
-        let mut holdings = Vec::new();
-        for interest in self.interests.values_mut() {
-            let Some(lease) = &mut interest.lease else { continue };
-            lease.restart(&interest.pool, self.leaving);
-            let account = lease.id.default_account();
-            holdings.push(Holding {
-                lease_id: account.lease.0,
-                slot: account.slot.0,
-                permits: lease.trade.permits,
-            });
-        }
+        let holdings =
+            self.interests.values_mut().flat_map(|interest| interest.restart(self.leaving)).collect();
         let (agent_id, pod) = (self.id.0, self.pod.clone());
         self.out.send(ToLeader::Attach(Attach {
             agent_id,
@@ -66,8 +57,8 @@ impl Agent {
         }
         let cancel_linger = self.cancel_linger;
         for terms in renewed.leases {
-            if let Some((lease, pool)) = self.lease_mut(terms.lease_id) {
-                lease.renew(sent_at, terms, cancel_linger, pool);
+            if let Some(Interest { lease: Some(lease), gate, .. }) = self.interest_mut(terms.lease_id) {
+                lease.renew(sent_at, terms, cancel_linger, gate);
             }
         }
         self.renew_by(sent_at + self.renew_interval());
@@ -133,15 +124,7 @@ impl Agent {
     }
 
     fn renew(&mut self, now: Moment) {
-        let mut leases = Vec::new();
-        for interest in self.interests.values_mut() {
-            if let Some(lease) = interest.lease.as_mut().filter(|lease| !lease.closing) {
-                leases.push(Renewal {
-                    lease_id: lease.id.0,
-                    obeyed_version: lease.obeyed_version(&interest.pool),
-                });
-            }
-        }
+        let leases = self.interests.values_mut().filter_map(Interest::renewal).collect();
         self.out.send(ToLeader::Renew(Renew { leases }));
         // Jitter spreads out a fleet that attached all at once.
         let interval = self.renew_interval().mul_f64(1.0 - self.random.f64() / 5.0);

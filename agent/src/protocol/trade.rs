@@ -5,7 +5,7 @@ use std::time::Duration;
 use fleetcap_proto::{
     Account, Moment,
     bounds::MAX_CONCURRENT,
-    v1::{Borrow, Grant, Recall, Return, ToLeader},
+    v1::{Borrow, Grant, Recall, Return, Saturated, ToLeader},
 };
 
 use super::Outbox;
@@ -20,7 +20,7 @@ const ASK_INTERVAL: Duration = Duration::from_millis(1);
 const ASK_LIFETIME: Duration = Duration::from_secs(1);
 
 pub struct Trade {
-    account: Account,
+    pub account: Account,
     /// All that the leader counts on this agent to account for, including permits that are being drained.
     pub permits: u32,
     keep_idle: u32,
@@ -35,14 +35,14 @@ pub struct Trade {
 }
 
 impl Trade {
-    /// It starts by wanting one permit, so that a pod's first call finds one.
-    pub fn new(account: Account) -> Self {
+    /// A slot with no key starts by wanting one permit, so that a pod's first call finds one.
+    pub fn new(account: Account, pool: &Pool) -> Self {
         Self {
             account,
             permits: 0,
             keep_idle: u32::MAX,
             shed_at: Moment::NEVER,
-            unattended: 1,
+            unattended: (!pool.name().has_key()).into(),
             asked: 0,
             asked_at: Moment::ZERO,
             ask_at: Moment::ZERO,
@@ -60,7 +60,9 @@ impl Trade {
     pub fn handle_grant(&mut self, now: Moment, grant: &Grant, pool: &Pool, leaving: bool) {
         self.set_permits(self.permits.saturating_add(grant.permits), pool);
         self.asked = self.asked.saturating_sub(grant.permits);
-        let (waiting, _) = pool.waiting();
+        let waiting = pool.waiting();
+        let waiting = waiting.callers + waiting.shadows;
+        pool.set_unknown_class(false);
         self.unattended = self.unattended.saturating_sub(grant.permits.saturating_sub(waiting));
         self.handle_advice(now, grant.keep_idle, pool);
         pool.allow(if leaving { 0 } else { self.permits });
@@ -82,7 +84,11 @@ impl Trade {
         self.give_back(true, pool, out);
     }
 
-    pub fn handle_saturated(&mut self, quiet_until: Moment, pool: &Pool) {
+    pub fn handle_saturated(&mut self, now: Moment, saturated: &Saturated, pool: &Pool) {
+        let quiet_until = now + Duration::from_millis(saturated.quiet_ms.into());
+        if !pool.set_unknown_class(saturated.unknown_class) && saturated.unknown_class {
+            tracing::error!(limit = %pool.gate().limit(), class = %pool.name().class, "the limit has no such class");
+        }
         pool.keep_quiet(quiet_until);
         pool.take_unattended_misses();
         (self.asked, self.unattended) = (0, 0);
@@ -108,6 +114,13 @@ impl Trade {
         }
     }
 
+    /// Whether the pool has a reason to have rung.
+    pub fn is_behind(&self, pool: &Pool) -> bool {
+        let waiting = pool.waiting();
+        let surplus = pool.idle() > self.keep_idle && self.shed_at == Moment::NEVER;
+        surplus || self.permits > pool.spoken_for() || waiting.callers + waiting.shadows > self.asked
+    }
+
     pub fn next_timeout(&self) -> Moment {
         self.shed_at.min(self.ask_at)
     }
@@ -117,12 +130,14 @@ impl Trade {
             (self.asked, self.unattended) = (0, 0);
         }
         self.unattended = self.unattended.saturating_add(pool.take_unattended_misses());
-        let (waiting, queued) = pool.waiting();
-        let permits = waiting.saturating_add(self.unattended).min(MAX_CONCURRENT);
+        let waiting = pool.waiting();
+        let permits = (waiting.callers + waiting.shadows).saturating_add(self.unattended).min(MAX_CONCURRENT);
         let earliest = self.quiet_until.max(if self.asked > 0 { self.asked_at + ASK_INTERVAL } else { now });
         if permits > self.asked && now >= earliest {
             let (lease_id, slot) = (self.account.lease.0, self.account.slot.0);
-            out.send(ToLeader::Borrow(Borrow { lease_id, slot, permits, queued }));
+            let (class, key, queued) =
+                (pool.name().class.to_string(), pool.name().key.to_string(), waiting.any_queued);
+            out.send(ToLeader::Borrow(Borrow { lease_id, slot, permits, queued, class, key }));
             (self.asked, self.asked_at) = (permits, now);
         }
         self.ask_at = match self.asked {
@@ -137,7 +152,7 @@ impl Trade {
         let permits = self.permits.saturating_sub(pool.spoken_for());
         if permits > 0 || answers_recall {
             self.set_permits(self.permits - permits, pool);
-            let (lease_id, slot, in_flight) = (self.account.lease.0, self.account.slot.0, pool.in_flight());
+            let (lease_id, slot, in_flight) = (self.account.lease.0, self.account.slot.0, pool.running());
             out.send(ToLeader::Return(Return { lease_id, slot, permits, in_flight, answers_recall }));
         }
     }

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_sdk::{Abort, Bulkhead, Client, RunError};
+use fleetcap_sdk::{Bulkhead, Client, RunError};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, stdin},
     sync::{Semaphore, watch},
@@ -40,7 +40,7 @@ pub struct Args {
 
 #[derive(Clone)]
 enum Limiter {
-    Fleet(Client, Bulkhead),
+    Fleet(Client, Box<Bulkhead>),
     Local(Arc<Semaphore>),
 }
 
@@ -52,7 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         None => {
             let client = Client::builder().servers(&args.server).name(&args.name).build()?;
             let bulkhead = client.bulkhead(&args.limit);
-            Limiter::Fleet(client, bulkhead)
+            Limiter::Fleet(client, Box::new(bulkhead))
         }
     };
     let outcomes = Outcomes::default();
@@ -91,8 +91,7 @@ async fn work(
             Limiter::Fleet(_, bulkhead) => {
                 bulkhead.run(|| caller.call(duration)).await.map_err(|error| match error {
                     RunError::Refused(refusal) => refusal.reason().as_str(),
-                    RunError::Aborted(Abort::LeaseLost) => "lease_lost",
-                    RunError::Aborted(_) => "timed_out",
+                    RunError::Aborted(abort) => abort.as_str(),
                 })
             }
             Limiter::Local(semaphore) => match semaphore.try_acquire() {

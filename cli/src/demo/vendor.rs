@@ -1,6 +1,7 @@
 //! A mock vendor that counts concurrent calls for itself, and knows nothing of fleetcap.
 //!
-//! A call is one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up.
+//! A call is one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up. A caller can
+//! give several names with spaces between them, and is then counted under each.
 
 use std::{
     collections::BTreeMap,
@@ -28,12 +29,17 @@ pub struct Counts {
     pub in_flight: u32,
     pub peak: u32,
     pub completed: u64,
-    by_caller: BTreeMap<String, u32>,
+    /// Calls now, and the most that there have been.
+    by_caller: BTreeMap<String, (u32, u32)>,
 }
 
 impl Counts {
     pub fn of(&self, caller: &str) -> u32 {
-        self.by_caller.get(caller).copied().unwrap_or(0)
+        self.by_caller.get(caller).map_or(0, |(calls, _)| *calls)
+    }
+
+    pub fn peak_of(&self, caller: &str) -> u32 {
+        self.by_caller.get(caller).map_or(0, |(_, peak)| *peak)
     }
 }
 
@@ -62,6 +68,7 @@ impl Vendor {
     pub fn reset_peak(&self) {
         let mut counts = lock(&self.counts);
         counts.peak = counts.in_flight;
+        counts.by_caller.values_mut().for_each(|(calls, peak)| *peak = *calls);
     }
 }
 
@@ -81,7 +88,11 @@ async fn serve(socket: TcpStream, counts: Arc<Mutex<Counts>>) -> Option<()> {
             let mut counts = lock(&counts);
             counts.in_flight += 1;
             counts.peak = counts.peak.max(counts.in_flight);
-            *counts.by_caller.entry(caller.into()).or_default() += 1;
+            for name in caller.split(' ') {
+                let (calls, peak) = counts.by_caller.entry(name.into()).or_default();
+                *calls += 1;
+                *peak = (*peak).max(*calls);
+            }
         }
         let completed = tokio::select! {
             () = sleep(duration) => true,
@@ -91,7 +102,7 @@ async fn serve(socket: TcpStream, counts: Arc<Mutex<Counts>>) -> Option<()> {
             let mut counts = lock(&counts);
             counts.in_flight -= 1;
             counts.completed += u64::from(completed);
-            *counts.by_caller.entry(caller.into()).or_default() -= 1;
+            caller.split(' ').for_each(|name| counts.by_caller.entry(name.into()).or_default().0 -= 1);
         }
         completed.then_some(())?;
         socket.write_all(b"\n").await.ok()?;

@@ -75,7 +75,7 @@ fn render_limit(limit: &Limit, age: Duration) -> String {
         let renewed = seconds(to_std(lease.since_renewal) + age);
         [
             shorten(&lease.pod),
-            bar(lease, limit.promised()),
+            bar(lease, limit.promised().max(cap)),
             lease.permits().to_string(),
             lease.in_flight().to_string(),
             lease.waiting().to_string(),
@@ -84,7 +84,12 @@ fn render_limit(limit: &Limit, age: Duration) -> String {
         ]
     };
     let header = ["POD", "█ busy ░ idle", "PERMITS", "BUSY", "WAIT", "DEMAND", "RENEWED"];
-    format!("{}\n{}", printable(&summary), table(header, limit.leases.iter().map(row)))
+    format!(
+        "{}\n{}{}",
+        printable(&summary),
+        table(header, limit.leases.iter().map(row)),
+        limit::parts_tables(limit)
+    )
 }
 
 /// The whole width stands for the cap.

@@ -46,7 +46,7 @@ impl Peak {
 /// Starts raising a ceiling a little before `need` outgrows it.
 pub fn make_room(account: Account, need: u32, desk: &mut Desk) {
     let planned = desk.ledger().planned_ceiling(account);
-    let raised = with_slack(need).min(desk.ledger().cap());
+    let raised = with_slack(need).min(desk.ledger().cap_for(account));
     if need > planned - planned / 8 && raised > planned {
         desk.propose_ceiling(account, raised);
     }

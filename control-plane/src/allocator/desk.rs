@@ -7,7 +7,7 @@ use fleetcap_proto::{
     v1::{Advice, Grant, Recall, Saturated, ToAgent},
 };
 
-use crate::ledger::{Ledger, Source};
+use crate::ledger::{Ledger, Source, Sums};
 
 pub struct Desk<'a> {
     ledger: &'a mut Ledger,
@@ -32,9 +32,17 @@ impl<'a> Desk<'a> {
         self.ledger
     }
 
+    pub fn sums(&self) -> &Sums {
+        self.ledger.sums()
+    }
+
+    pub fn expect_use(&mut self, class: &str, permits: u32) {
+        self.ledger.expect_use(class, permits);
+    }
+
     /// Grants as many of `wanted` as the ledger allows, and says how many that was.
     pub fn grant(&mut self, to: Account, wanted: u32, keep_idle: Option<u32>) -> u32 {
-        let permits = wanted.min(self.ledger.free()).min(self.ledger.room(to));
+        let permits = wanted.min(self.ledger.free_for(to)).min(self.ledger.room(to));
         let Some(source) = (permits > 0).then(|| self.ledger.grant(to, permits)).flatten() else { return 0 };
         self.orders
             .push(Order::Grant(Grant { lease_id: to.lease.0, slot: to.slot.0, permits, keep_idle }, source));
@@ -53,8 +61,12 @@ impl<'a> Desk<'a> {
     }
 
     pub fn say_saturated(&mut self, to: Account, quiet: Duration) {
-        let saturated =
-            Saturated { lease_id: to.lease.0, slot: to.slot.0, quiet_ms: quiet.as_millis() as u32 };
+        let saturated = Saturated {
+            lease_id: to.lease.0,
+            slot: to.slot.0,
+            quiet_ms: quiet.as_millis() as u32,
+            unknown_class: false,
+        };
         self.orders.push(Order::Tell(to, ToAgent::Saturated(saturated)));
     }
 

@@ -1,13 +1,19 @@
 //! Policy for one limit: demand in, wishes out. It acts only through a [`Desk`], so it cannot break the cap.
 //!
 //! It works at two speeds. A miss is answered at once (`borrowing`), from free permits, then from other pods'
-//! idle ones, then by draining whoever has most. Several times a second a `review` spreads headroom by demand
-//! and decides how many idle permits each pod should keep.
+//! idle ones, then by draining whoever has most (`fairness`). Several times a second a `review` spreads headroom
+//! by demand and decides how many idle permits each pod should keep.
+//!
+//! A pod here is one slot of one lease, so a process that uses several classes or keys is several of them.
 
 mod borrowing;
+mod budgets;
 mod ceilings;
 mod desk;
+mod fairness;
+mod index;
 mod pod;
+mod pressure;
 mod review;
 mod roster;
 mod shares;
@@ -17,7 +23,7 @@ mod tests;
 use std::time::Duration;
 
 use fleetcap_proto::{
-    Account, Moment,
+    Account, Moment, SlotName,
     v1::{Borrow, Report, Return},
 };
 
@@ -33,28 +39,22 @@ const ASK_LIFETIME: Duration = Duration::from_millis(1_500);
 #[derive(Debug, Default)]
 pub struct Allocator {
     roster: Roster,
-    /// Demand exceeds the cap, so chasing idle permits would cost more than it finds.
-    saturated: bool,
-    /// Whether, at the last review, demand was well over the cap or had been over it for a while.
-    overloaded: bool,
-    overloaded_since: Option<Moment>,
-    /// When a hunt last failed.
-    short_at: Moment,
-    /// Recalls that found nothing since one last found something.
-    failed_probes: u32,
+    /// How many pods were in saturated lanes at the last review.
+    saturated_pods: usize,
     reviewed_at: Moment,
     review_at: Moment,
 }
 
 impl Allocator {
     /// The pod has a stream, and holds exactly this many.
-    pub fn join(&mut self, now: Moment, account: Account, held: u32) {
-        self.roster.insert(account, Pod::new(now, held));
+    pub fn join(&mut self, now: Moment, account: Account, name: SlotName, held: u32) {
+        self.roster.insert(account, Pod::new(now, name, held));
         self.review_soon();
     }
 
     /// The pod can no longer be given or asked for anything.
     pub fn leave(&mut self, account: Account) {
+        self.unpark_key_of(account);
         self.roster.remove(account);
         self.review_soon();
     }
@@ -84,7 +84,7 @@ impl Allocator {
     }
 
     pub fn handle_borrow(&mut self, now: Moment, account: Account, borrow: &Borrow, desk: &mut Desk) {
-        let want = borrow.permits.min(desk.ledger().cap()).max(1);
+        let want = borrow.permits.min(desk.ledger().cap_for(account)).max(1);
         self.roster.edit(account, |pod| {
             let need = pod.holding() + want;
             ceilings::make_room(account, need, desk);
@@ -105,13 +105,10 @@ impl Allocator {
 
     /// The ledger has already booked it.
     pub fn handle_return(&mut self, now: Moment, account: Account, returned: &Return) {
-        let mut probed = false;
         self.roster.edit(account, |pod| {
             if returned.answers_recall {
-                probed = pod.recalls.is_some_and(|recalls| recalls.idle_permits > 0);
                 let others = pod.recalls.map_or(0, |recalls| recalls.count - 1);
-                pod.recalls =
-                    (others > 0).then_some(Unanswered { count: others, since: now, idle_permits: 0 });
+                pod.recalls = (others > 0).then_some(Unanswered { count: others, since: now });
                 pod.silent = false;
             } else if pod.owed == 0 {
                 // It has more than it can use.
@@ -121,36 +118,54 @@ impl Allocator {
             pod.owed = pod.owed.saturating_sub(returned.permits);
             pod.saw_in_flight(now, returned.in_flight);
         });
+        if let Some(hunter) = returned.answers_recall.then(|| self.roster.end_probe(account)).flatten() {
+            hunter.failed_probes = if returned.permits > 0 { 0 } else { hunter.failed_probes + 1 };
+        }
         if returned.permits > 0 {
-            self.failed_probes = 0;
+            self.unpark_key_of(account);
             self.review_soon();
-        } else if probed {
-            self.failed_probes += 1;
         }
     }
 
     /// Acts on all that has been handled. Call it after each input, and at [`Self::next_timeout`].
     pub fn act(&mut self, now: Moment, desk: &mut Desk) {
         while let Some(&(_, account)) =
-            self.roster.index().recalled.first().filter(|(since, _)| now >= *since + RECALL_PATIENCE)
+            self.roster.recalled.first().filter(|(since, _)| now >= *since + RECALL_PATIENCE)
         {
+            self.roster.end_probe(account);
             self.roster.edit(account, |pod| pod.silent = true);
         }
         self.drain_excess(now, desk);
         self.hand_out(now, desk);
-        self.hunt(now, desk);
+        self.hunt_where_astir(now, desk);
         if now >= self.review_at {
             self.review(now, desk);
+            self.hunt_where_astir(now, desk);
         }
     }
 
     pub fn next_timeout(&self) -> Moment {
-        let oldest_recall = self.roster.index().recalled.first();
+        let oldest_recall = self.roster.recalled.first();
         oldest_recall.map_or(Moment::NEVER, |(since, _)| *since + RECALL_PATIENCE).min(self.review_at)
     }
 
     pub fn is_saturated(&self) -> bool {
-        self.saturated
+        self.roster.tiers().any(|(_, tier)| tier.pressure.saturated)
+    }
+
+    fn hunt_where_astir(&mut self, now: Moment, desk: &mut Desk) {
+        while let Some(name) = self.roster.astir.pop_first() {
+            self.hunt(now, &name, desk);
+            self.roster.astir.remove(&name);
+        }
+    }
+
+    fn unpark_key_of(&mut self, account: Account) {
+        if let Some(key) =
+            self.roster.get(account).filter(|pod| pod.name.has_key()).map(|pod| pod.name.key.clone())
+        {
+            self.roster.unpark_key(&key);
+        }
     }
 
     /// Grants up to `wanted`, and says how many the ledger allowed.
@@ -187,14 +202,14 @@ impl Allocator {
 
     fn recall_idle(&mut self, now: Moment, account: Account, permits: u32, desk: &mut Desk) {
         desk.recall(account, permits, false);
-        self.roster.edit(account, |pod| pod.note_recall(now, permits));
+        self.roster.edit(account, |pod| pod.note_recall(now));
     }
 
     fn drain(&mut self, now: Moment, account: Account, permits: u32, desk: &mut Desk) {
         desk.recall(account, permits, true);
         self.roster.edit(account, |pod| {
             pod.owed += permits;
-            pod.note_recall(now, 0);
+            pod.note_recall(now);
         });
     }
 }

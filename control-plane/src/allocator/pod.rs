@@ -1,6 +1,6 @@
-//! What the allocator believes about one pod.
+//! What the allocator believes about one slot of one pod.
 
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, SlotName};
 
 use super::ceilings::Peak;
 
@@ -9,6 +9,7 @@ const DEFAULT_HOLD_SECONDS: f64 = 0.2;
 
 #[derive(Clone, Debug)]
 pub struct Pod {
+    pub name: SlotName,
     /// The ledger's count.
     pub held: u32,
     /// How many of those it has been told to drain.
@@ -30,6 +31,8 @@ pub struct Pod {
 
     pub ask: Option<Ask>,
     pub recalls: Option<Unanswered>,
+    /// The lane whose hunt is waiting for its answer.
+    pub probed_for: Option<SlotName>,
     /// It left a recall unanswered, so no plan relies on it until it speaks again.
     pub silent: bool,
 }
@@ -62,12 +65,10 @@ pub enum Stage {
 pub struct Unanswered {
     pub count: u32,
     pub since: Moment,
-    /// How many idle permits were asked for.
-    pub idle_permits: u32,
 }
 
 impl Pod {
-    pub fn new(now: Moment, held: u32) -> Self {
+    pub fn new(now: Moment, name: SlotName, held: u32) -> Self {
         Self {
             held,
             owed: 0,
@@ -77,12 +78,15 @@ impl Pod {
             hold_seconds: DEFAULT_HOLD_SECONDS,
             in_flight: 0,
             in_flight_at: now,
-            keep_idle: None,
+            // Most keys are gone again before a review has looked at them.
+            keep_idle: name.has_key().then_some(0),
             told_keep_idle: None,
             quieted: false,
             ask: None,
             recalls: None,
+            probed_for: None,
             silent: false,
+            name,
         }
     }
 
@@ -106,6 +110,13 @@ impl Pod {
         self.told_keep_idle.map_or(idle, |keep| idle.min(keep.into()))
     }
 
+    /// How far its holding is over its demand, if it could be asked for an idle permit.
+    pub fn surplus(&self) -> Option<f64> {
+        let over_demand = f64::from(self.holding()) - self.demand;
+        let askable = self.recalls.is_none() && self.holding() > 0 && self.owed == 0 && self.ask.is_none();
+        askable.then(|| self.told_keep_idle.map_or(over_demand, |keep| over_demand.min(keep.into())))
+    }
+
     pub fn stage(&self) -> Option<Stage> {
         self.ask.map(|ask| ask.stage)
     }
@@ -116,9 +127,7 @@ impl Pod {
         }
     }
 
-    pub fn note_recall(&mut self, now: Moment, idle_permits: u32) {
-        let recalls = self.recalls.get_or_insert(Unanswered { count: 0, since: now, idle_permits: 0 });
-        recalls.count += 1;
-        recalls.idle_permits += idle_permits;
+    pub fn note_recall(&mut self, now: Moment) {
+        self.recalls.get_or_insert(Unanswered { count: 0, since: now }).count += 1;
     }
 }

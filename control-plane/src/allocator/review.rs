@@ -5,10 +5,7 @@ use std::time::Duration;
 use fleetcap_proto::{Account, Moment};
 
 use super::{
-    ASK_LIFETIME, Allocator, Desk,
-    borrowing::EAGER_DEMAND,
-    ceilings,
-    pod::{Pod, Stage},
+    ASK_LIFETIME, Allocator, Desk, borrowing::EAGER_DEMAND, budgets::LaneBudget, ceilings, pod::Pod,
     shares::shares,
 };
 
@@ -16,9 +13,6 @@ const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 /// Keeps reviews to a fixed part of the leader's time, however large the fleet.
 const INTERVAL_PER_POD: Duration = Duration::from_micros(50);
 const IDLE_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a pod may keep its only permit while another has none.
-const TURN: Duration = Duration::from_millis(500);
-const LASTING_OVERLOAD: Duration = Duration::from_secs(3);
 /// Absorbs rounding, so that 50 permits among 10 equal pods make 5 each and not 4.999.
 const ROUNDING: f64 = 1e-6;
 
@@ -39,32 +33,53 @@ impl Allocator {
         self.review_at = now + IDLE_INTERVAL;
         self.forget_the_past(now, desk);
 
-        let (accounts, demands): (Vec<_>, Vec<_>) =
-            self.roster.responsive().map(|(account, pod)| (account, pod.demand)).unzip();
-        let held: f64 = self.roster.responsive().map(|(_, pod)| f64::from(pod.held)).sum();
-        let usable = (held + f64::from(desk.ledger().free())).min(desk.ledger().cap().into());
-        let demand: f64 = demands.iter().sum();
-        // Estimates are noisy, and a false alarm costs refusals where a late one costs only messages.
-        self.overloaded_since = (demand > usable).then(|| self.overloaded_since.unwrap_or(now));
-        let lasting = self.overloaded_since.is_some_and(|since| now > since + LASTING_OVERLOAD);
-        self.overloaded = lasting || demand > 1.2 * usable;
-        if demand < usable || now > self.short_at + self.saturated_quiet() + ASK_LIFETIME {
-            self.saturated = false;
+        let (classes, lanes) = self.budgets(desk);
+        for class in classes {
+            let patience = Duration::from_secs(1) + ASK_LIFETIME;
+            if let Some(tier) = self.roster.tier_mut(&class.name) {
+                tier.pressure.review(now, class.demand, class.permits, patience);
+            }
+            self.drain_excess_of_class(now, &class.name, desk);
         }
-
-        let shares = accounts.iter().zip(&demands).zip(shares(usable, &demands));
-        let mut shares: Vec<_> =
-            shares.map(|((&account, &demand), permits)| Share { account, demand, permits }).collect();
-        if self.saturated {
-            self.advise_for_saturation(usable, &mut shares, desk);
-        } else {
-            self.advise_for_calm(&shares, desk);
-            self.spread_headroom(now, &shares, desk);
+        let (mut calm, mut saturated_pods) = (Vec::new(), 0);
+        for lane in lanes {
+            let (saturated, shares) = self.review_lane(now, &lane, desk);
+            if saturated { saturated_pods += shares.len() } else { calm.extend(shares) }
         }
+        self.saturated_pods = saturated_pods;
+        self.drain_excess(now, desk);
+        self.hand_out(now, desk);
+        self.spread_headroom(now, &calm, desk);
         self.take_turns(now, desk);
-        if self.saturated || self.roster.responsive().any(|(_, pod)| pod.ask.is_some()) {
+        if saturated_pods > 0 || self.roster.responsive().any(|(_, pod)| pod.ask.is_some()) {
             self.review_soon();
         }
+    }
+
+    /// Says whether it is saturated, and what each pod's share is.
+    fn review_lane(&mut self, now: Moment, lane: &LaneBudget, desk: &mut Desk) -> (bool, Vec<Share>) {
+        let LaneBudget { budget, accounts, demands } = lane;
+        self.drain_excess_of_key(now, &budget.name.key, desk);
+        // Its key may have been freed by an attach or an expiry, of which the allocator hears nothing.
+        self.roster.unpark_key(&budget.name.key);
+        let patience = self
+            .roster
+            .lane(&budget.name)
+            .map_or(ASK_LIFETIME, |lane| self.saturated_quiet(lane) + ASK_LIFETIME);
+        let saturated = self.roster.lane_mut(&budget.name).is_some_and(|lane| {
+            lane.pressure.review(now, budget.demand, budget.permits, patience);
+            lane.pressure.saturated
+        });
+
+        let shares = accounts.iter().zip(demands).zip(shares(budget.permits, demands));
+        let mut shares: Vec<_> =
+            shares.map(|((&account, &demand), permits)| Share { account, demand, permits }).collect();
+        if saturated {
+            self.advise_for_saturation(budget.permits, &mut shares, desk);
+        } else {
+            self.advise_for_calm(&shares, desk);
+        }
+        (saturated, shares)
     }
 
     fn forget_the_past(&mut self, now: Moment, desk: &mut Desk) {
@@ -87,7 +102,7 @@ impl Allocator {
             let keeps_all = self.roster.get(share.account).is_some_and(|pod| pod.keep_idle.is_none());
             // Two thresholds, so that a noisy estimate does not flip the advice at every review.
             let threshold = if keeps_all { 0.35 } else { 1.0 - ROUNDING };
-            self.advise(share.account, (share.permits < threshold).then_some(0), desk);
+            self.advise(share.account, (share.permits < threshold).then_some(0), false, desk);
         }
     }
 
@@ -98,13 +113,13 @@ impl Allocator {
             let deserving =
                 share.demand >= EAGER_DEMAND || (share.demand >= 0.25 && (rank as f64) < usable / 5.0);
             let keep = if deserving { ((share.permits / 20.0) as u32).max(1) } else { 0 };
-            self.advise(share.account, Some(keep), desk);
+            self.advise(share.account, Some(keep), true, desk);
         }
     }
 
-    fn advise(&mut self, account: Account, keep_idle: Option<u32>, desk: &mut Desk) {
+    fn advise(&mut self, account: Account, keep_idle: Option<u32>, saturated: bool, desk: &mut Desk) {
         let Some(pod) = self.roster.get(account) else { return };
-        let may_ask_again = pod.quieted && !self.saturated;
+        let may_ask_again = pod.quieted && !saturated;
         // A pod with no permits learns it with its next grant.
         let tell = may_ask_again || (pod.held > 0 && pod.told_keep_idle != keep_idle);
         if !tell && pod.keep_idle == keep_idle {
@@ -138,7 +153,7 @@ impl Allocator {
         for &(gap, share) in gaps.iter().take_while(|(gap, _)| *gap + ROUNDING >= 1.0) {
             let short = (gap + ROUNDING) as u32;
             ceilings::make_room(share.account, share.permits.ceil() as u32, desk);
-            let affordable = short.min(desk.ledger().free().saturating_sub(promised));
+            let affordable = short.min(desk.ledger().free_for(share.account).saturating_sub(promised));
             let given = self.give(now, share.account, affordable, desk);
             // The rest of what is affordable waits for a higher ceiling.
             promised += affordable - given;
@@ -148,7 +163,7 @@ impl Allocator {
         }
         for &(_, share) in &gaps {
             let rounded_down = f64::from(holding(&self.roster, share)) + ROUNDING < share.permits;
-            if rounded_down && desk.ledger().free() > reserve + promised {
+            if rounded_down && desk.sums().total().free() > reserve + promised {
                 self.give(now, share.account, 1, desk);
             }
         }
@@ -162,24 +177,6 @@ impl Allocator {
                 self.recall_idle(now, share.account, permits, desk);
                 lacking -= permits;
             }
-        }
-    }
-
-    /// With more pods than permits, starved pods take over from those whose turn is up, longest wait first.
-    fn take_turns(&mut self, now: Moment, desk: &mut Desk) {
-        let waiting = self.roster.responsive().filter(|(_, pod)| {
-            pod.holding() == 0 && matches!(pod.stage(), Some(Stage::Standing | Stage::Passive))
-        });
-        let mut starved: Vec<_> =
-            waiting.filter_map(|(account, pod)| Some((pod.ask?.since, account))).collect();
-        starved.sort_unstable();
-        for (_, account) in starved {
-            let Some(&(_, since, victim)) = self.roster.index().holders.first() else { return };
-            if now < since + TURN {
-                return;
-            }
-            self.drain(now, victim, 1, desk);
-            self.roster.edit(account, |pod| pod.set_stage(Stage::Claiming(1)));
         }
     }
 }

@@ -1,45 +1,33 @@
-//! The pods of one limit, indexed so that no message causes a scan of them all.
+//! A limit's pods, indexed so that no message causes a scan of them all.
+//!
+//! The pods that have the same class and key make a *lane*, and the lanes that have the same class a *tier*.
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
 };
 
-use fleetcap_proto::{Account, Moment};
+use fleetcap_proto::{Account, Moment, SlotName};
 
-use super::pod::{Pod, Stage};
+use super::{
+    index::{Lane, Load, Tier, list, tally},
+    pod::Pod,
+};
 
+/// Silent pods are left out of every index and sum.
 #[derive(Debug, Default)]
 pub struct Roster {
     pods: BTreeMap<Account, Pod>,
-    index: Index,
-}
-
-/// Derived from the pods. Silent ones are left out.
-#[derive(Debug, Default)]
-pub struct Index {
-    /// Largest holding first, then whoever has held it longest.
-    pub holders: BTreeSet<(Reverse<u32>, Moment, Account)>,
-    /// Those that could be asked for an idle permit, by how far their holding is over their demand.
-    pub lenders: BTreeSet<(Reverse<i64>, Account)>,
-    /// Who gets a free permit: claimants, then the smallest holding, then the longest wait.
-    pub takers: BTreeSet<(bool, u32, Moment, Account)>,
-    pub hunting: BTreeSet<Account>,
+    tiers: BTreeMap<Arc<str>, Tier>,
+    pub load: Load,
     /// By how long a recall has gone unanswered.
     pub recalled: BTreeSet<(Moment, Account)>,
-    /// Permits that hunting pods want.
-    pub hunted: u64,
-    /// Idle permits asked for and not yet answered.
-    pub probing: u64,
-    pub owed: u64,
-    pub claimed: u64,
+    /// Lanes whose hunt may have a next step.
+    pub astir: BTreeSet<SlotName>,
 }
 
 impl Roster {
-    pub fn index(&self) -> &Index {
-        &self.index
-    }
-
     pub fn get(&self, account: Account) -> Option<&Pod> {
         self.pods.get(&account)
     }
@@ -52,74 +40,120 @@ impl Roster {
         self.pods.iter().filter(|(_, pod)| !pod.silent).map(|(account, pod)| (*account, pod))
     }
 
+    pub fn tiers(&self) -> impl Iterator<Item = (&Arc<str>, &Tier)> {
+        self.tiers.iter()
+    }
+
+    pub fn tier(&self, class: &str) -> Option<&Tier> {
+        self.tiers.get(class)
+    }
+
+    pub fn tier_mut(&mut self, class: &str) -> Option<&mut Tier> {
+        self.tiers.get_mut(class)
+    }
+
+    pub fn lane(&self, name: &SlotName) -> Option<&Lane> {
+        self.tiers.get(&name.class)?.lanes.get(&name.key)
+    }
+
+    /// For what is not derived from the pods.
+    pub fn lane_mut(&mut self, name: &SlotName) -> Option<&mut Lane> {
+        self.tiers.get_mut(&name.class)?.lanes.get_mut(&name.key)
+    }
+
+    /// One for each class in which the key is used, with that class.
+    pub fn lanes_of_key(&self, key: &str) -> impl Iterator<Item = (&Arc<str>, &Lane)> {
+        self.tiers.iter().filter_map(move |(class, tier)| Some((class, tier.lanes.get(key)?)))
+    }
+
+    pub fn load_of_key(&self, key: &str) -> Load {
+        self.lanes_of_key(key).fold(Load::default(), |sum, (_, lane)| sum + lane.load)
+    }
+
     pub fn insert(&mut self, account: Account, pod: Pod) {
         self.remove(account);
-        self.index.update(account, &pod, true);
+        let lane = self
+            .tiers
+            .entry(pod.name.class.clone())
+            .or_default()
+            .lanes
+            .entry(pod.name.key.clone())
+            .or_default();
+        lane.members.insert(account);
         self.pods.insert(account, pod);
+        self.update(account, true);
     }
 
     pub fn remove(&mut self, account: Account) {
-        if let Some(pod) = self.pods.remove(&account) {
-            self.index.update(account, &pod, false);
+        // What was asked on another lane's behalf is no longer waited for.
+        self.end_probe(account);
+        self.update(account, false);
+        let Some(Pod { name, .. }) = self.pods.remove(&account) else { return };
+        let tier = self.tiers.get_mut(&name.class).expect("every pod has its tier");
+        let lane = tier.lanes.get_mut(&name.key).expect("every pod has its lane");
+        lane.members.remove(&account);
+        if lane.members.is_empty() {
+            tier.lanes.remove(&name.key);
+        }
+        if tier.lanes.is_empty() {
+            self.tiers.remove(&name.class);
         }
     }
 
-    /// The only way to change a pod, so that the index always agrees with it.
+    /// The only way to change a pod, so that the indexes always agree with it.
     pub fn edit(&mut self, account: Account, change: impl FnOnce(&mut Pod)) {
-        if let Some(pod) = self.pods.get_mut(&account) {
-            self.index.update(account, pod, false);
-            change(pod);
-            self.index.update(account, pod, true);
+        self.update(account, false);
+        self.pods.get_mut(&account).map(change);
+        self.update(account, true);
+    }
+
+    pub fn begin_probe(&mut self, lender: Account, hunter: &SlotName, permits: u32) {
+        if let Some(lane) = self.lane_mut(hunter) {
+            lane.probes.insert(lender, permits);
+            lane.probing += u64::from(permits);
+            self.pods.entry(lender).and_modify(|pod| pod.probed_for = Some(hunter.clone()));
         }
     }
-}
 
-impl Index {
-    fn update(&mut self, account: Account, pod: &Pod, present: bool) {
-        if pod.silent {
-            return;
+    /// Returns the lane that was waiting for this pod's answer.
+    pub fn end_probe(&mut self, lender: Account) -> Option<&mut Lane> {
+        let hunter = self.pods.get_mut(&lender)?.probed_for.take()?;
+        self.astir.insert(hunter.clone());
+        let lane = self.lane_mut(&hunter)?;
+        let permits = lane.probes.remove(&lender)?;
+        tally(&mut lane.probing, permits, false);
+        Some(lane)
+    }
+
+    /// A parked lane is offered nothing, because its key is at its cap.
+    pub fn set_parked(&mut self, name: &SlotName, parked: bool) {
+        if let Some(tier) = self.tiers.get_mut(&name.class) {
+            tier.edit_lane(&name.key, |lane| lane.parked = parked);
         }
-        let holding = pod.holding();
-        tally(&mut self.owed, pod.owed, present);
-        if holding > 0 {
-            list(&mut self.holders, (Reverse(holding), pod.holding_since, account), present);
-        }
+    }
+
+    pub fn unpark_key(&mut self, key: &Arc<str>) {
+        let tiers =
+            self.tiers.values_mut().filter(|tier| tier.lanes.get(key).is_some_and(|lane| lane.parked));
+        tiers.for_each(|tier| tier.edit_lane(key, |lane| lane.parked = false));
+    }
+
+    fn update(&mut self, account: Account, present: bool) {
+        let Some(pod) = self.pods.get(&account).filter(|pod| !pod.silent) else { return };
+        let tier = self.tiers.get_mut(&pod.name.class).expect("every pod has its tier");
+        self.load.count(pod, present);
+        tier.load.count(pod, present);
         if let Some(recalls) = pod.recalls {
-            tally(&mut self.probing, recalls.idle_permits, present);
             list(&mut self.recalled, (recalls.since, account), present);
-        } else if holding > 0 && pod.owed == 0 && pod.ask.is_none() {
-            let over_demand = f64::from(holding) - pod.demand;
-            let surplus = pod.told_keep_idle.map_or(over_demand, |keep| over_demand.min(keep.into()));
-            list(&mut self.lenders, (Reverse((surplus * 16.0) as i64), account), present);
         }
-
-        let Some(ask) = pod.ask else { return };
-        match ask.stage {
-            Stage::Blocked | Stage::Passive => return,
-            Stage::Hunting => {
-                tally(&mut self.hunted, ask.want, present);
-                list(&mut self.hunting, account, present);
+        let lender = pod.surplus().map(|surplus| (Reverse((surplus * 16.0) as i64), account));
+        lender.inspect(|lender| list(&mut tier.lenders, *lender, present));
+        tier.edit_lane(&pod.name.key, |lane| {
+            lender.inspect(|lender| list(&mut lane.lenders, *lender, present));
+            lane.update(account, pod, present);
+            if present && !lane.hunting.is_empty() {
+                self.astir.insert(pod.name.clone());
             }
-            Stage::Claiming(permits) => tally(&mut self.claimed, permits, present),
-            Stage::Standing => {}
-        }
-        let unclaimed = !matches!(ask.stage, Stage::Claiming(_));
-        list(&mut self.takers, (unclaimed, holding, ask.since, account), present);
-    }
-}
-
-fn list<T: Ord>(set: &mut BTreeSet<T>, key: T, present: bool) {
-    if present {
-        set.insert(key);
-    } else {
-        set.remove(&key);
-    }
-}
-
-fn tally(sum: &mut u64, amount: u32, present: bool) {
-    if present {
-        *sum += u64::from(amount);
-    } else {
-        *sum -= u64::from(amount);
+        });
     }
 }

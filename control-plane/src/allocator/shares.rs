@@ -2,6 +2,8 @@
 
 /// Gives a pod with no demand some claim on headroom, so that an idle fleet is split evenly.
 const IDLE_DEMAND: f64 = 0.1;
+/// Enough to split the largest cap to within a millionth of a permit.
+const BISECTIONS: usize = 48;
 
 /// Max-min fair shares, which add up to `permits`.
 ///
@@ -16,6 +18,40 @@ pub fn shares(permits: f64, demands: &[f64]) -> Vec<f64> {
     let spread = |demand: &f64| (demand + IDLE_DEMAND).sqrt();
     let total_spread: f64 = demands.iter().map(spread).sum();
     demands.iter().map(|demand| demand + headroom * spread(demand) / total_spread).collect()
+}
+
+/// What a class or a key brings to a [`split`].
+#[derive(Clone, Copy, Debug)]
+pub struct Bid {
+    pub demand: f64,
+    /// It gets this much whatever its demand, and this much before any is shared out by weight.
+    pub floor: f64,
+    pub reserved: f64,
+    pub weight: f64,
+    pub max: f64,
+}
+
+/// Like [`shares`], but weighted and within bounds, so the parts may add up to less.
+pub fn split(permits: f64, bids: &[Bid]) -> Vec<f64> {
+    if let [only] = bids {
+        return vec![permits.min(only.max)];
+    }
+    let bounded = |bid: &Bid, permits: f64| permits.max(bid.floor).min(bid.max);
+    let all_fits = bids.iter().map(|bid| bounded(bid, bid.demand)).sum::<f64>() <= permits;
+    let part = |bid: &Bid, level: f64| match all_fits {
+        true => bounded(bid, bid.demand + level * (bid.demand + IDLE_DEMAND).sqrt()),
+        false => bounded(bid, bid.demand.min(bid.reserved + level * bid.weight)),
+    };
+    let (mut low, mut high) = (0.0, permits / IDLE_DEMAND);
+    for _ in 0..BISECTIONS {
+        let level = f64::midpoint(low, high);
+        if bids.iter().map(|bid| part(bid, level)).sum::<f64>() > permits {
+            high = level
+        } else {
+            low = level
+        }
+    }
+    bids.iter().map(|bid| part(bid, low)).collect()
 }
 
 /// The share of each pod whose demand cannot be met.
@@ -42,6 +78,14 @@ mod tests {
     #[test]
     fn small_demands_are_met_and_large_ones_split_the_rest() {
         assert_eq!(shares(50.0, &[100.0, 10.0, 30.0]), [20.0, 10.0, 20.0]);
+    }
+
+    #[test]
+    fn reservations_come_first_and_the_rest_goes_by_weight() {
+        let bid = |demand, reserved, weight| Bid { demand, floor: 2.0, reserved, weight, max: 30.0 };
+        let parts =
+            split(50.0, &[bid(99.0, 8.0, 1.0), bid(99.0, 0.0, 4.0), bid(0.0, 9.0, 1.0), bid(3.0, 0.0, 1.0)]);
+        assert_eq!(parts.iter().map(|part| part.round()).collect::<Vec<_>>(), [15.0, 30.0, 2.0, 3.0]);
     }
 
     proptest! {

@@ -1,4 +1,4 @@
-use fleetcap_proto::v1::ToAgent;
+use fleetcap_proto::{internal::LimitRecord, v1::ToAgent};
 use proptest::prelude::*;
 
 use super::*;
@@ -16,6 +16,10 @@ fn account(pod: usize) -> Account {
     Account::new(pod as u64, 0)
 }
 
+fn capped(max_concurrent: u32) -> LimitRecord {
+    LimitRecord { max_concurrent, ..Default::default() }
+}
+
 impl Fleet {
     fn new(cap: u32, pods: usize) -> Self {
         let mut fleet = Self {
@@ -24,11 +28,11 @@ impl Fleet {
             now: Moment::ZERO,
             busy: vec![0; pods],
         };
-        fleet.ledger.set_cap(cap, true);
+        fleet.ledger.configure(&capped(cap), true);
         for pod in 0..pods {
-            fleet.ledger.inherit(account(pod), 0);
+            fleet.ledger.inherit(account(pod), SlotName::default(), 0);
             fleet.ledger.attach(account(pod), 0).unwrap();
-            fleet.allocator.join(fleet.now, account(pod), 0);
+            fleet.allocator.join(fleet.now, account(pod), SlotName::default(), 0);
         }
         fleet
     }
@@ -145,9 +149,9 @@ proptest! {
                     let report = Report { demand, ..Default::default() };
                     fleet.allocator.handle_report(fleet.now, account(pod), &report);
                 }
-                Step::Rejoin => fleet.allocator.join(fleet.now, account(pod), held),
+                Step::Rejoin => fleet.allocator.join(fleet.now, account(pod), SlotName::default(), held),
                 Step::SetCap(cap) => {
-                    fleet.ledger.set_cap(cap, false);
+                    fleet.ledger.configure(&capped(cap), false);
                     fleet.allocator.handle_cap_changed();
                 }
                 Step::Pass(millis) => fleet.pass(millis),
@@ -155,7 +159,7 @@ proptest! {
             fleet.settle(Vec::new());
         }
 
-        fleet.ledger.set_cap(20, false);
+        fleet.ledger.configure(&capped(20), false);
         fleet.busy = vec![20, 0, 0, 0, 0];
         for pod in 0..5 {
             let owed = fleet.allocator.roster.get(account(pod)).unwrap().owed;

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use fleetcap_proto::{
     Address,
+    bounds::MAX_SLOTS_PER_AGENT,
     v1::{HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
 use tokio::sync::{mpsc, oneshot};
@@ -20,8 +21,8 @@ use crate::{
     runtime::node::{AgentSink, Input, Leadership},
 };
 
-/// Room for a few messages for each of the most leases that an agent may have.
-const MAX_UNSENT: usize = 8_192;
+/// Room for two messages to each of the most slots that an agent may have.
+const MAX_UNSENT: usize = 2 * MAX_SLOTS_PER_AGENT;
 
 pub type HoldStream = ReceiverStream<Result<HoldResponse, Status>>;
 type Responses = mpsc::Sender<Result<HoldResponse, Status>>;

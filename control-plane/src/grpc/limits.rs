@@ -64,6 +64,15 @@ impl LimitService for Api {
         self.answer(request, work, |_| DeleteLimitResponse {}, relay).await
     }
 
+    async fn advise_limit(
+        &self,
+        request: Request<AdviseLimitRequest>,
+    ) -> Result<Response<AdviseLimitResponse>, Status> {
+        let work = replica::Request::Query(Query::Advice(parse_name("name", &request.get_ref().name)?));
+        let relay = async |leader, request| Client::new(leader).advise_limit(request).await;
+        self.answer(request, work, |reply| *reply.advice.unwrap_or_default(), relay).await
+    }
+
     type WatchLimitsStream = WatchStream;
 
     async fn watch_limits(

@@ -12,7 +12,7 @@ mod watch;
 use std::{sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    bounds::MAX_REQUEST_BYTES,
+    bounds::{MAX_HOLD_BYTES, MAX_REQUEST_BYTES},
     internal::peer_service_server::PeerServiceServer,
     v1::{
         self, cluster_service_server::ClusterServiceServer, lease_service_server::LeaseServiceServer,
@@ -63,7 +63,7 @@ pub async fn serve(
         .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS_PER_CONNECTION as usize))
         .http2_keepalive_interval(Some(Duration::from_secs(20)))
         .add_service(LimitServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(LeaseServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(LeaseServiceServer::new(api.clone()).max_decoding_message_size(MAX_HOLD_BYTES))
         .add_service(ClusterServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(PeerServiceServer::new(api))
         .add_service(health)

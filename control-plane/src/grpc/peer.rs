@@ -10,7 +10,7 @@ use super::Api;
 use crate::consensus::PeerInput;
 
 /// Well above a state with the most limits and leases that there can be.
-const MAX_SNAPSHOT_BYTES: usize = 128 << 20;
+const MAX_SNAPSHOT_BYTES: usize = 384 << 20;
 const SNAPSHOT_PIECE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[tonic::async_trait]

@@ -1,8 +1,13 @@
 //! Checks a `SetLimit` request, and turns it into a log entry.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
-use fleetcap_proto::{bounds::MAX_CONCURRENT, internal::SetLimit, v1::SetLimitRequest};
+use fleetcap_proto::{
+    bounds::{MAX_CLASSES, MAX_CONCURRENT, MAX_KEY_BYTES},
+    internal::{ClassRecord, Classes, KeyCap, KeyOverrides, SetLimit},
+    v1::{Class, SetLimitRequest},
+};
+use prost::Message;
 
 use crate::{
     fault::{Fault, parse_name},
@@ -11,33 +16,26 @@ use crate::{
 
 const LEASE_TTL_SECONDS: RangeInclusive<u64> = 1..=3_600;
 const GRACE_SECONDS: RangeInclusive<u64> = 0..=86_400;
+const COUNTS: RangeInclusive<u32> = 0..=MAX_CONCURRENT;
+const SHARES: RangeInclusive<u32> = 1..=1_000;
+/// With the other settings, that still fits one log entry.
+const MAX_OVERRIDES_BYTES: usize = 24 * 1024;
 
 pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
     parse_name("name", &request.name)?;
-    if let Some(cap) = request.max_concurrent.filter(|cap| *cap > MAX_CONCURRENT) {
-        return Err(Fault::invalid(
-            "max_concurrent",
-            format!("{cap} is too large; use 0 to {MAX_CONCURRENT}"),
-        ));
-    }
-    let hold = match request.on_outage.as_deref() {
-        None => None,
-        Some("stop") => Some(false),
-        Some("hold") => Some(true),
-        Some(other) => {
-            return Err(Fault::invalid(
-                "on_outage",
-                format!("{} is unknown; use stop or hold", quoted(other)),
-            ));
-        }
-    };
     let given = SetLimit {
         name: request.name.clone(),
         if_version: request.if_version,
-        max_concurrent: request.max_concurrent,
+        max_concurrent: within("max_concurrent", request.max_concurrent, COUNTS)?,
         lease_ttl_ms: request.lease_ttl.map(|ttl| millis("lease_ttl", ttl, LEASE_TTL_SECONDS)).transpose()?,
         grace_ms: request.grace.map(|grace| millis("grace", grace, GRACE_SECONDS)).transpose()?,
-        hold,
+        hold: either("on_outage", request.on_outage.as_deref(), ["stop", "hold"])?,
+        observe: either("mode", request.mode.as_deref(), ["enforce", "observe"])?,
+        classes: (!request.classes.is_empty()).then(|| classes(&request.classes)).transpose()?,
+        per_key_max: within("per_key_max", request.per_key_max, COUNTS)?.map(|max| KeyCap { max: Some(max) }),
+        key_overrides: (!request.key_overrides.is_empty())
+            .then(|| overrides(&request.key_overrides))
+            .transpose()?,
     };
 
     let mut change = given.clone();
@@ -48,8 +46,17 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
             }
             "grace" if given.grace_ms.is_none() => change.grace_ms = Some(DEFAULT_GRACE_MS),
             "on_outage" | "onOutage" if given.hold.is_none() => change.hold = Some(false),
+            "mode" if given.observe.is_none() => change.observe = Some(false),
+            "classes" if given.classes.is_none() => change.classes = Some(Classes::default()),
+            "per_key_max" | "perKeyMax" if given.per_key_max.is_none() => {
+                change.per_key_max = Some(KeyCap::default())
+            }
+            "key_overrides" | "keyOverrides" if given.key_overrides.is_none() => {
+                change.key_overrides = Some(KeyOverrides::default())
+            }
             other => {
-                let remedy = "name only lease_ttl, grace or on_outage, and none that the request also sets";
+                let remedy = "name only lease_ttl, grace, on_outage, mode, classes, per_key_max or key_overrides, \
+                              and none that the request also sets";
                 return Err(Fault::invalid(
                     "clear",
                     format!("{} cannot be cleared; {remedy}", quoted(other)),
@@ -58,6 +65,63 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
         }
     }
     Ok(change)
+}
+
+fn classes(given: &[Class]) -> Result<Classes, Fault> {
+    if given.len() > MAX_CLASSES {
+        return Err(Fault::invalid(
+            "classes",
+            format!("there are {}; use at most {MAX_CLASSES}", given.len()),
+        ));
+    }
+    let mut by_name = BTreeMap::new();
+    for class in given {
+        let name = parse_name("classes.name", &class.name)?;
+        let field = |field: &str| format!("classes.{name}.{field}");
+        let max = within(&field("max"), class.max, COUNTS)?;
+        let reserved =
+            within(&field("reserved"), class.reserved, 0..=max.unwrap_or(MAX_CONCURRENT))?.unwrap_or(0);
+        let lendable = within(&field("lendable"), class.lendable, 0..=reserved)?.unwrap_or(0);
+        let share = within(&field("share"), class.share, SHARES)?.unwrap_or(1);
+        if by_name.insert(class.name.clone(), ClassRecord { reserved, lendable, max, share }).is_some() {
+            return Err(Fault::invalid("classes", format!("\"{name}\" appears twice")));
+        }
+    }
+    Ok(Classes { by_name })
+}
+
+fn overrides(given: &BTreeMap<String, u32>) -> Result<KeyOverrides, Fault> {
+    for (key, max) in given {
+        let field = format!("key_overrides.{}", quoted(key));
+        if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+            return Err(Fault::invalid(&field, format!("a key is 1 to {MAX_KEY_BYTES} bytes long")));
+        }
+        within(&field, Some(*max), COUNTS)?;
+    }
+    let overrides = KeyOverrides { by_key: given.clone() };
+    match overrides.encoded_len() {
+        ..=MAX_OVERRIDES_BYTES => Ok(overrides),
+        bytes => Err(Fault::invalid(
+            "key_overrides",
+            format!("they take {bytes} bytes; use at most {MAX_OVERRIDES_BYTES}"),
+        )),
+    }
+}
+
+fn within(field: &str, given: Option<u32>, range: RangeInclusive<u32>) -> Result<Option<u32>, Fault> {
+    let Some(value) = given.filter(|value| !range.contains(value)) else { return Ok(given) };
+    let problem = if value > *range.end() { "too large" } else { "too small" };
+    Err(Fault::invalid(field, format!("{value} is {problem}; use {} to {}", range.start(), range.end())))
+}
+
+/// Whether it is the second of two words.
+fn either(field: &str, given: Option<&str>, [first, second]: [&str; 2]) -> Result<Option<bool>, Fault> {
+    match given {
+        Some(other) if other != first && other != second => {
+            Err(Fault::invalid(field, format!("{} is unknown; use {first} or {second}", quoted(other))))
+        }
+        _ => Ok(given.map(|word| word == second)),
+    }
 }
 
 fn millis(field: &str, given: prost_types::Duration, seconds: RangeInclusive<u64>) -> Result<u32, Fault> {

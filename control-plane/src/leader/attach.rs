@@ -1,19 +1,21 @@
 //! Binds leases to a stream: old ones by `Attach` (R4), new ones by `Open` (R5).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleetcap_proto::{
-    AgentId, LeaseId, LimitName, Moment,
-    bounds::{MAX_LEASES_PER_AGENT, MAX_POD_NAME_BYTES},
+    Account, AgentId, LeaseId, LimitName, Moment, SlotId,
+    bounds::{MAX_LEASES_PER_AGENT, MAX_POD_NAME_BYTES, MAX_SLOTS_PER_AGENT},
     internal::{Change, OpenLease},
     v1::{Attach, Expired, Open, OpenRefused, Opened, ToAgent},
 };
 
-use super::{Leader, StreamId, permits::account_of, renewal::terms};
+use super::{Leader, StreamId, renewal::terms};
 use crate::{
     fault::{Fault, parse_name},
     state::{Applied, State},
 };
+
+type Holdings = BTreeMap<SlotId, u32>;
 
 impl Leader {
     pub(super) fn attach(
@@ -28,7 +30,7 @@ impl Leader {
         if attach.term != self.term || attach.epoch <= last_epoch {
             return Err(Fault::Superseded);
         }
-        self.check_attach(&attach)?;
+        let leases = self.check_attach(&attach)?;
 
         if let Some(older) = self.agents.get(&agent_id).and_then(|agent| agent.stream) {
             self.close_stream(now, older, Fault::Superseded, state);
@@ -37,10 +39,9 @@ impl Leader {
         agent.epoch = attach.epoch;
         agent.stream = Some(from);
         self.stream(from).agent = Some((agent_id, attach.pod));
-        for holding in attach.holdings {
-            let lease = LeaseId(holding.lease_id);
-            if self.leases.get(&lease).is_some_and(|tenure| !tenure.ending) {
-                self.bind(now, from, lease, holding.permits, state);
+        for (lease, holdings) in leases {
+            if self.leases.contains_key(&lease) {
+                self.bind(now, from, lease, &holdings, state);
             } else {
                 self.send(from, ToAgent::Expired(Expired { lease_id: lease.0, forced: false }));
             }
@@ -49,32 +50,44 @@ impl Leader {
     }
 
     /// All of it is checked first, so that a bad report changes nothing.
-    fn check_attach(&self, attach: &Attach) -> Result<(), Fault> {
+    fn check_attach(&self, attach: &Attach) -> Result<BTreeMap<LeaseId, Holdings>, Fault> {
         if attach.pod.len() > MAX_POD_NAME_BYTES {
             return Err(Fault::invalid("pod", format!("a name is at most {MAX_POD_NAME_BYTES} bytes long")));
         }
-        if attach.holdings.len() > MAX_LEASES_PER_AGENT {
+        if attach.holdings.len() > MAX_SLOTS_PER_AGENT {
+            return Err(Fault::Exhausted(format!("an agent has at most {MAX_SLOTS_PER_AGENT} slots")));
+        }
+        let mut leases = BTreeMap::<_, Holdings>::new();
+        for holding in &attach.holdings {
+            if leases
+                .entry(LeaseId(holding.lease_id))
+                .or_default()
+                .insert(SlotId(holding.slot), holding.permits)
+                .is_some()
+            {
+                return Err(Fault::invalid("holdings", format!("slot {} appears twice", holding.slot)));
+            }
+        }
+        if leases.len() > MAX_LEASES_PER_AGENT {
             return Err(too_many_leases());
         }
         let mut limits = BTreeSet::new();
-        for holding in &attach.holdings {
-            let account = account_of(holding.lease_id, holding.slot)?;
-            let Some(tenure) = self.leases.get(&account.lease) else { continue };
+        for (&lease, holdings) in &leases {
+            let Some(tenure) = self.leases.get(&lease) else { continue };
             if tenure.agent != AgentId(attach.agent_id) {
-                return Err(Fault::invalid(
-                    "lease_id",
-                    format!("lease {} is another agent's", holding.lease_id),
-                ));
+                return Err(Fault::invalid("lease_id", format!("lease {} is another agent's", lease.0)));
             }
             if !limits.insert(&tenure.limit) {
                 return Err(Fault::invalid("holdings", format!("limit \"{}\" appears twice", tenure.limit)));
             }
             let ledger = &self.books[&tenure.limit].ledger;
-            ledger
-                .check_holds(account, holding.permits)
-                .map_err(|problem| Fault::invalid("permits", problem))?;
+            for (&slot, &permits) in holdings {
+                ledger
+                    .check_holds(Account { lease, slot }, permits)
+                    .map_err(|problem| Fault::invalid("permits", problem))?;
+            }
         }
-        Ok(())
+        Ok(leases)
     }
 
     pub(super) fn open(&mut self, from: StreamId, open: &Open, state: &State) -> Result<(), Fault> {
@@ -114,7 +127,7 @@ impl Leader {
                     to,
                     ToAgent::Opened(Opened { limit: limit.to_string(), terms: terms(*lease, state) }),
                 );
-                self.bind(now, to, *lease, 0, state);
+                self.bind(now, to, *lease, &Holdings::new(), state);
             }
             Ok(_) => {}
             Err(fault) => self.refuse_open(to, &limit, fault),
@@ -127,22 +140,22 @@ impl Leader {
         self.send(to, ToAgent::OpenRefused(refusal));
     }
 
-    fn bind(&mut self, now: Moment, stream: StreamId, lease: LeaseId, permits: u32, state: &State) {
+    fn bind(&mut self, now: Moment, stream: StreamId, lease: LeaseId, holdings: &Holdings, state: &State) {
         let Some(tenure) = self.leases.get_mut(&lease) else { return };
-        tenure.stream = Some(stream);
-        let (limit, evicted) = (tenure.limit.clone(), tenure.evicted);
+        (tenure.stream, tenure.leaving) = (Some(stream), false);
+        let (limit, evicted, takes_permits) = (tenure.limit.clone(), tenure.evicted, tenure.takes_permits());
         self.agents.entry(tenure.agent).or_default().attached.insert(lease);
         self.stream(stream).leases.insert(limit.clone(), lease);
 
-        let account = lease.default_account();
-        let book = self.book(&limit);
-        book.ledger.attach(account, permits).expect("the report was checked");
-        if evicted {
-            self.evict(now, lease, state);
-        } else {
-            book.allocator.join(now, account, permits);
-            self.settle(now, &limit, state);
+        let (book, mut orders) = (self.book(&limit), Vec::new());
+        book.attach(lease, holdings, &mut orders);
+        if takes_permits {
+            book.enlist(now, lease);
         }
+        let slots = book.readings.range(lease.accounts()).count();
+        self.leases.entry(lease).and_modify(|tenure| tenure.slots = slots);
+        self.carry_out(&limit, orders);
+        if evicted { self.evict(now, lease, state) } else { self.settle(now, &limit, state) }
     }
 
     pub(super) fn stream(&mut self, id: StreamId) -> &mut super::Stream {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fleetcap_proto::{
-    LeaseId, Moment,
+    Account, LeaseId, Moment,
     internal::{Change, EndLease, LeaseRecord},
     v1::{Recall, ToAgent},
 };
@@ -47,13 +47,19 @@ impl Leader {
     pub(super) fn evict(&mut self, now: Moment, id: LeaseId, state: &State) {
         let Some(tenure) = self.leases.get_mut(&id) else { return };
         tenure.evicted = true;
-        let (limit, stream, account) = (tenure.limit.clone(), tenure.stream, id.default_account());
+        let (limit, stream) = (tenure.limit.clone(), tenure.stream);
         let book = self.book(&limit);
-        book.allocator.leave(account);
-        let recall =
-            Recall { lease_id: id.0, slot: account.slot.0, permits: book.ledger.count(account), drain: true };
+        book.withdraw(id);
+        let recall = |account: Account| Recall {
+            lease_id: id.0,
+            slot: account.slot.0,
+            permits: book.ledger.count(account),
+            drain: true,
+        };
+        let recalls: Vec<_> =
+            book.ledger.accounts_of(id).map(recall).filter(|recall| recall.permits > 0).collect();
         if let Some(stream) = stream {
-            self.send(stream, ToAgent::Recall(recall));
+            recalls.into_iter().for_each(|recall| self.send(stream, ToAgent::Recall(recall)));
         }
         self.settle(now, &limit, state);
     }
@@ -78,7 +84,7 @@ impl Leader {
         let Some(tenure) = self.leases.get_mut(&id) else { return };
         tenure.ending = true;
         let limit = tenure.limit.clone();
-        self.book(&limit).allocator.leave(id.default_account());
+        self.book(&limit).withdraw(id);
         self.propose(Change::EndLease(EndLease { lease_id: id.0 }));
     }
 }

@@ -8,7 +8,9 @@ mod book;
 mod expiry;
 mod permits;
 mod renewal;
+mod slots;
 mod streams;
+mod traffic;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -16,12 +18,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use fleetcap_proto::{
     AgentId, LeaseId, LimitName, Moment,
     internal::{Change, Command, LeaseRecord},
-    v1::{RenewNow, Report, ToAgent, ToLeader},
+    v1::{RenewNow, ToAgent, ToLeader},
 };
 
 use book::Book;
 use streams::{Agent, Stream};
 pub use streams::{StreamId, StreamOutput};
+pub use view::view_settings;
 
 use crate::{
     fault::Fault,
@@ -33,6 +36,8 @@ pub struct Leader {
     term: u64,
     /// Only for limits that have leases.
     books: BTreeMap<LimitName, Book>,
+    /// Only for limits that have had calls in this term.
+    traffic: BTreeMap<LimitName, traffic::Log>,
     leases: BTreeMap<LeaseId, Tenure>,
     agents: BTreeMap<AgentId, Agent>,
     streams: BTreeMap<StreamId, Stream>,
@@ -66,7 +71,16 @@ struct Tenure {
     /// Its end has been proposed, so it is never renewed again (R6).
     ending: bool,
     evicted: bool,
-    report: Report,
+    /// Its agent is shutting down.
+    leaving: bool,
+    /// How many are open.
+    slots: usize,
+}
+
+impl Tenure {
+    fn takes_permits(&self) -> bool {
+        !self.ending && !self.evicted && !self.leaving
+    }
 }
 
 /// What has happened in this term.
@@ -83,6 +97,7 @@ impl Leader {
             cluster_id,
             term,
             books: BTreeMap::new(),
+            traffic: BTreeMap::new(),
             leases: BTreeMap::new(),
             agents: BTreeMap::new(),
             streams: BTreeMap::new(),
@@ -125,6 +140,8 @@ impl Leader {
             ToLeader::Borrow(borrow) => self.borrow(now, from, &borrow, state),
             ToLeader::Return(returned) => self.take_back(now, from, &returned, state),
             ToLeader::Close(close) => self.close(from, LeaseId(close.lease_id)),
+            ToLeader::CloseSlot(close) => self.close_slot(now, from, &close, state),
+            ToLeader::Traffic(traffic) => self.note_traffic(now, from, &traffic, state),
         });
         if let Err(fault) = outcome {
             self.close_stream(now, from, fault, state);
@@ -140,7 +157,11 @@ impl Leader {
         state: &State,
     ) {
         match outcome {
-            Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(now, name, state),
+            Ok(Applied::LimitSet(name)) => self.announce(now, name, state),
+            Ok(Applied::LimitDeleted(name)) => {
+                self.traffic.remove(name);
+                self.announce(now, name, state);
+            }
             Ok(Applied::Enforced(name)) => self.settle(now, name, state),
             Ok(Applied::LeaseOpened(id)) => {
                 self.adopt(now, *id, state.lease(*id).expect("the lease was just opened"), state);
@@ -205,7 +226,6 @@ impl Leader {
         self.expiry_checks.insert((check_at, id));
         self.changed.insert(limit.clone());
         let agent = AgentId(record.agent_id);
-        let report = Report::default();
         self.leases.insert(
             id,
             Tenure {
@@ -216,7 +236,8 @@ impl Leader {
                 check_at,
                 ending: false,
                 evicted: record.evicted,
-                report,
+                leaving: false,
+                slots: 0,
             },
         );
     }

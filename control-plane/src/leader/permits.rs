@@ -1,12 +1,12 @@
 //! Takes agents' reports, borrows and returns to a limit's book, and carries out what the allocator orders.
 
 use fleetcap_proto::{
-    Account, LeaseId, LimitName, Moment, SlotId,
+    Account, LeaseId, LimitName, Moment,
     internal::{Change, MarkEnforced, SetCeiling},
     v1::{Borrow, Report, Return, ToAgent},
 };
 
-use super::{Book, Leader, StreamId};
+use super::{Book, Leader, StreamId, book::Reading};
 use crate::{
     allocator::{Desk, Order},
     fault::Fault,
@@ -16,15 +16,6 @@ use crate::{
 
 /// Far above any real demand or length of a call, and low enough to do arithmetic on.
 const MAX_REPORTED: f32 = 1e9;
-
-pub fn account_of(lease: u64, slot: u32) -> Result<Account, Fault> {
-    let account = Account::new(lease, slot);
-    if account.slot == SlotId::DEFAULT {
-        Ok(account)
-    } else {
-        Err(Fault::invalid("slot", "only slot 0 exists"))
-    }
-}
 
 impl Leader {
     pub(super) fn report(
@@ -39,15 +30,23 @@ impl Leader {
                 return Err(Fault::invalid(field, format!("{value} is not between 0 and {MAX_REPORTED}")));
             }
         }
-        let account = account_of(report.lease_id, report.slot)?;
+        let account = Account::new(report.lease_id, report.slot);
         let Some(limit) = self.limit_bound_to(from, account.lease)? else { return Ok(()) };
-        let allocator = &mut self.book(&limit).allocator;
-        if report.leaving {
-            allocator.leave(account);
-        } else {
-            allocator.handle_report(now, account, &report);
+        if report.leaving
+            && self
+                .leases
+                .get_mut(&account.lease)
+                .is_some_and(|tenure| !std::mem::replace(&mut tenure.leaving, true))
+        {
+            self.book(&limit).withdraw(account.lease);
         }
-        self.leases.entry(account.lease).and_modify(|tenure| tenure.report = report);
+        self.use_slot(now, &limit, account, (&report.class, &report.key), state)?;
+        let book = self.book(&limit);
+        if let Some(reading) = book.readings.get_mut(&account) {
+            *reading =
+                Reading { in_flight: report.in_flight, waiting: report.waiting, demand: report.demand };
+            book.allocator.handle_report(now, account, &report);
+        }
         self.settle(now, &limit, state);
         Ok(())
     }
@@ -59,12 +58,16 @@ impl Leader {
         borrow: &Borrow,
         state: &State,
     ) -> Result<(), Fault> {
-        let account = account_of(borrow.lease_id, borrow.slot)?;
+        let account = Account::new(borrow.lease_id, borrow.slot);
         let Some(limit) = self.limit_bound_to(from, account.lease)? else { return Ok(()) };
+        if let Some(refusal) = self.use_slot(now, &limit, account, (&borrow.class, &borrow.key), state)? {
+            self.send(from, ToAgent::Saturated(refusal));
+            return Ok(());
+        }
         let mut orders = Vec::new();
         let book = self.book(&limit);
         book.allocator.handle_borrow(now, account, borrow, &mut Desk::new(&mut book.ledger, &mut orders));
-        self.carry_out(orders);
+        self.carry_out(&limit, orders);
         self.settle(now, &limit, state);
         Ok(())
     }
@@ -76,23 +79,21 @@ impl Leader {
         returned: &Return,
         state: &State,
     ) -> Result<(), Fault> {
-        let account = account_of(returned.lease_id, returned.slot)?;
+        let account = Account::new(returned.lease_id, returned.slot);
         let Some(limit) = self.limit_bound_to(from, account.lease)? else { return Ok(()) };
         let book = self.book(&limit);
         book.ledger
             .take_back(account, returned.permits)
             .map_err(|problem| Fault::invalid("permits", problem))?;
         book.allocator.handle_return(now, account, returned);
-        self.leases.entry(account.lease).and_modify(|tenure| tenure.report.in_flight = returned.in_flight);
+        book.readings.entry(account).and_modify(|reading| reading.in_flight = returned.in_flight);
         self.settle(now, &limit, state);
         Ok(())
     }
 
     pub(super) fn apply_ceiling(&mut self, now: Moment, account: Account, ceiling: u32, state: &State) {
         let Some(limit) = self.leases.get(&account.lease).map(|tenure| tenure.limit.clone()) else { return };
-        let book = self.book(&limit);
-        book.ledger.apply_ceiling(account, ceiling);
-        book.allocator.handle_ceiling_applied(account);
+        self.book(&limit).apply_ceiling(account, ceiling);
         self.settle(now, &limit, state);
     }
 
@@ -130,13 +131,13 @@ impl Leader {
             book.wake_at = wake_at;
         }
         let enforced = book.newly_enforced();
-        self.carry_out(orders);
+        self.carry_out(name, orders);
         if let Some(version) = enforced {
             self.propose(Change::MarkEnforced(MarkEnforced { name: name.to_string(), version }));
         }
     }
 
-    fn carry_out(&mut self, orders: Vec<Order>) {
+    pub(super) fn carry_out(&mut self, limit: &LimitName, orders: Vec<Order>) {
         for order in orders {
             match order {
                 Order::Grant(grant, source) => {
@@ -146,7 +147,11 @@ impl Leader {
                 }
                 Order::Tell(account, message) => self.tell(account.lease, message),
                 Order::ProposeCeiling(account, ceiling) => {
-                    let change = SetCeiling { lease_id: account.lease.0, slot: account.slot.0, ceiling };
+                    let name = self.books[limit].ledger.name(account).filter(|_| ceiling > 0);
+                    let (class, key) =
+                        name.map(|name| (name.class.to_string(), name.key.to_string())).unwrap_or_default();
+                    let change =
+                        SetCeiling { lease_id: account.lease.0, slot: account.slot.0, ceiling, class, key };
                     self.propose(Change::SetCeiling(change));
                 }
             }

@@ -33,13 +33,13 @@ impl Leader {
         let mut leases = Vec::with_capacity(renew.leases.len());
         for renewal in &renew.leases {
             let id = LeaseId(renewal.lease_id);
-            let Some(tenure) =
-                self.leases.get_mut(&id).filter(|tenure| tenure.stream == Some(from) && !tenure.ending)
-            else {
+            let Some(tenure) = self.leases.get_mut(&id).filter(|tenure| tenure.stream == Some(from)) else {
                 self.expel(from, id, false);
                 continue;
             };
-            if tenure.evicted {
+            // The agent hears of an expiry only once it is applied. A leader with no quorum cannot end a lease, and
+            // must not make a pod drop permits that `hold` lets it keep.
+            if tenure.evicted || tenure.ending {
                 continue;
             }
             tenure.renewed_at = now;
@@ -92,5 +92,6 @@ pub fn terms(id: LeaseId, state: &State) -> Option<LeaseTerms> {
         grace_ms: limit.grace_ms,
         hold: limit.hold,
         deleted: limit.deleted,
+        observe: limit.observe,
     })
 }

@@ -7,6 +7,7 @@ use std::{
 
 use fleetcap_proto::{
     AgentId, LeaseId, LimitName, Moment,
+    bounds::MAX_REQUESTS_PER_SECOND,
     v1::{Hello, ToAgent, ToLeader},
 };
 
@@ -14,8 +15,6 @@ use super::Leader;
 use crate::{fault::Fault, state::State};
 
 pub const MAX_STREAMS: usize = 50_000;
-/// Each message costs this much per lease that it names, which allows 20,000 a second.
-const MESSAGE_COST: Duration = Duration::from_micros(50);
 const MAX_BURST: Duration = Duration::from_secs(1);
 /// Agents speak at least every two seconds.
 const MAX_SILENCE: Duration = Duration::from_secs(20);
@@ -51,15 +50,12 @@ pub struct Agent {
 
 impl Stream {
     pub fn admit(&mut self, now: Moment, message: &ToLeader) -> Result<(), Fault> {
-        let leases = match message {
-            ToLeader::Attach(attach) => attach.holdings.len(),
-            ToLeader::Renew(renew) => renew.leases.len(),
-            _ => 1,
-        };
         self.heard_at = now;
-        self.paid_at = self.paid_at.max(now) + MESSAGE_COST * leases.max(1) as u32;
+        self.paid_at = self.paid_at.max(now) + message.cost();
         if self.paid_at > now + MAX_BURST {
-            return Err(Fault::Exhausted("an agent may send at most 20,000 requests a second".into()));
+            return Err(Fault::Exhausted(format!(
+                "an agent may send at most {MAX_REQUESTS_PER_SECOND} requests a second"
+            )));
         }
         if self.agent.is_some() == matches!(message, ToLeader::Attach(_)) {
             return Err(Fault::invalid(
@@ -134,7 +130,7 @@ impl Leader {
         let Some(tenure) = self.leases.get_mut(&lease) else { return };
         tenure.stream = None;
         let limit = tenure.limit.clone();
-        self.book(&limit).allocator.leave(lease.default_account());
+        self.book(&limit).withdraw(lease);
         self.settle(now, &limit, state);
     }
 }

@@ -4,23 +4,25 @@
 //! the agent says so or the lease has ended in the log (R2). A ledger lives for one leader's term.
 
 mod sum;
+mod sums;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use fleetcap_proto::Account;
+use fleetcap_proto::{Account, LeaseId, SlotName, internal::LimitRecord};
 
-use sum::Sum;
+pub use sums::{ClassTerms, Sums};
 
 #[derive(Debug, Default)]
 pub struct Ledger {
-    total: Sum,
+    sums: Sums,
     entries: BTreeMap<Account, Entry>,
 }
 
 #[derive(Debug)]
 struct Entry {
+    name: SlotName,
     count: u32,
     /// Whether the agent has reported to this leader. Until then the count is only the ceiling.
     attached: bool,
@@ -54,20 +56,22 @@ impl Entry {
 }
 
 impl Ledger {
-    pub fn set_cap(&mut self, cap: u32, enforced: bool) {
-        self.total.set_cap(cap, enforced);
+    pub fn configure(&mut self, settings: &LimitRecord, enforced: bool) {
+        self.sums.configure(settings, enforced);
     }
 
-    /// R1: a lease from an earlier term counts at its ceiling until it is attached.
-    pub fn inherit(&mut self, account: Account, ceiling: u32) {
+    /// R1: a slot from an earlier term counts at its ceiling until it is attached.
+    pub fn inherit(&mut self, account: Account, name: SlotName, ceiling: u32) {
+        self.sums.add_account(&name);
+        self.sums.change(&name, |sum| sum.add_unheard(ceiling));
         let entry = Entry {
+            name,
             count: ceiling,
             attached: false,
             applied_ceiling: ceiling,
             proposed_ceilings: VecDeque::new(),
         };
-        self.total.add_unheard(entry.count);
-        self.entries.insert(account, entry);
+        assert!(self.entries.insert(account, entry).is_none(), "an account is entered once");
     }
 
     /// Fails, with no change, if the agent claims more than it can hold.
@@ -81,10 +85,10 @@ impl Ledger {
         self.check_holds(account, permits)?;
         let Some(entry) = self.entries.get_mut(&account) else { return Ok(()) };
         if entry.attached {
-            self.total.release(entry.count - permits);
+            self.sums.change(&entry.name, |sum| sum.release(entry.count - permits));
         } else {
-            self.total.remove_unheard(entry.count);
-            self.total.add_attached(permits);
+            self.sums.change(&entry.name, |sum| sum.remove_unheard(entry.count));
+            self.sums.change(&entry.name, |sum| sum.add_attached(permits));
         }
         entry.count = permits;
         entry.attached = true;
@@ -96,31 +100,34 @@ impl Ledger {
         match self.entries.get_mut(&account).filter(|entry| entry.attached) {
             Some(entry) if permits <= entry.count => {
                 entry.count -= permits;
-                self.total.release(permits);
+                self.sums.change(&entry.name, |sum| sum.release(permits));
                 Ok(())
             }
             entry => Err(Overdrawn { claimed: permits, held: entry.map_or(0, |entry| entry.count) }),
         }
     }
 
-    /// Frees the permits of a lease whose end has been applied.
+    /// Frees the permits of a slot that is closed, or whose lease's end has been applied.
     pub fn remove(&mut self, account: Account) {
-        match self.entries.remove(&account) {
-            Some(entry) if entry.attached => self.total.release(entry.count),
-            Some(entry) => self.total.remove_unheard(entry.count),
-            None => {}
-        }
+        let Some(Entry { name, count, attached, .. }) = self.entries.remove(&account) else { return };
+        self.sums.change(&name, |sum| if attached { sum.release(count) } else { sum.remove_unheard(count) });
+        self.sums.remove_account(&name);
     }
 
     /// Raises a count, if the ceiling and every sum that the account belongs to allow it.
     pub fn grant(&mut self, account: Account, permits: u32) -> Option<Source> {
-        if permits > self.room(account) {
+        if permits > self.room(account).min(self.free_for(account)) {
             return None;
         }
-        let entry = self.entries.get_mut(&account)?;
-        let source = self.total.take(permits)?;
+        let (entry, source) = (self.entries.get_mut(&account)?, self.sums.source_of(permits));
+        self.sums.change(&entry.name, |sum| sum.take(permits));
         entry.count += permits;
         Some(source)
+    }
+
+    /// Lends no more of a class's reservation than is left beyond `permits`. It can only make grants rarer.
+    pub fn expect_use(&mut self, class: &str, permits: u32) {
+        self.sums.expect_use(class, permits);
     }
 
     /// Notes a ceiling that is about to be proposed. It is refused if it is below the count (R3).
@@ -141,23 +148,42 @@ impl Ledger {
         entry.applied_ceiling = ceiling;
     }
 
-    pub fn cap(&self) -> u32 {
-        self.total.cap()
+    pub fn sums(&self) -> &Sums {
+        &self.sums
     }
 
-    /// The sum of all counts.
-    pub fn counted(&self) -> u64 {
-        self.total.counted()
+    /// How many permits the sums would let an account be granted now.
+    pub fn free_for(&self, account: Account) -> u32 {
+        self.name(account).map_or(0, |name| self.sums.free_for(name))
     }
 
-    /// How many permits can be granted now.
-    pub fn free(&self) -> u32 {
-        self.total.free()
+    /// The most that an account could ever be granted.
+    pub fn cap_for(&self, account: Account) -> u32 {
+        self.name(account).map_or(0, |name| self.sums.cap_for(name))
     }
 
-    /// How far the attached counts are over the cap. Unheard leases are no reason to recall (R9).
-    pub fn excess(&self) -> u64 {
-        self.total.excess()
+    pub fn name(&self, account: Account) -> Option<&SlotName> {
+        self.entries.get(&account).map(|entry| &entry.name)
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Each account, with its name and its count.
+    pub fn accounts(&self) -> impl Iterator<Item = (Account, &SlotName, u32)> {
+        self.entries.iter().map(|(account, entry)| (*account, &entry.name, entry.count))
+    }
+
+    pub fn accounts_of(&self, lease: LeaseId) -> impl Iterator<Item = Account> {
+        self.entries.range(lease.accounts()).map(|(account, _)| *account)
+    }
+
+    /// Whether the log has no record of it, and is not about to.
+    pub fn is_unlogged(&self, account: Account) -> bool {
+        self.entries
+            .get(&account)
+            .is_none_or(|entry| entry.applied_ceiling == 0 && entry.proposed_ceilings.is_empty())
     }
 
     pub fn count(&self, account: Account) -> u32 {

@@ -14,6 +14,10 @@ pub struct Sum {
 }
 
 impl Sum {
+    pub fn new(cap: u32, enforced: bool) -> Self {
+        Self { cap, enforced, ..Self::default() }
+    }
+
     pub fn set_cap(&mut self, cap: u32, enforced: bool) {
         self.cap = cap;
         self.enforced = enforced;
@@ -43,14 +47,15 @@ impl Sum {
         }
     }
 
-    pub fn take(&mut self, permits: u32) -> Option<Source> {
-        if permits > self.free() {
-            return None;
-        }
-        let source = if permits <= self.headroom() { Source::Headroom } else { Source::Spare };
+    /// The caller has checked that so many are free.
+    pub fn take(&mut self, permits: u32) {
+        assert!(permits <= self.free(), "every sum must allow a grant");
         self.spare = self.spare.saturating_sub(permits);
         self.attached += u64::from(permits);
-        Some(source)
+    }
+
+    pub fn source_of(&self, permits: u32) -> Source {
+        if permits <= self.headroom() { Source::Headroom } else { Source::Spare }
     }
 
     pub fn cap(&self) -> u32 {
@@ -65,8 +70,13 @@ impl Sum {
         self.headroom().max(self.spare)
     }
 
-    pub fn excess(&self) -> u64 {
-        self.attached.saturating_sub(self.cap.into())
+    /// How far the attached counts, and `withheld` more, are over the cap. Unheard leases are no reason to recall.
+    pub fn excess(&self, withheld: u64) -> u64 {
+        (self.attached + withheld).saturating_sub(self.cap.into())
+    }
+
+    pub fn fits(&self) -> bool {
+        self.counted() <= self.cap.into()
     }
 
     fn headroom(&self) -> u32 {

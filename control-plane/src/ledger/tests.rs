@@ -1,3 +1,4 @@
+use fleetcap_proto::internal::ClassRecord;
 use proptest::prelude::*;
 
 use super::*;
@@ -6,12 +7,20 @@ fn account(lease: u64) -> Account {
     Account::new(lease, 0)
 }
 
+fn capped(max_concurrent: u32) -> LimitRecord {
+    LimitRecord { max_concurrent, ..Default::default() }
+}
+
+fn free(ledger: &Ledger) -> u32 {
+    ledger.sums().total().free()
+}
+
 /// A new leader's ledger, whose leases 0, 1, ... have these ceilings.
 fn inherited(cap: u32, ceilings: &[u32]) -> Ledger {
     let mut ledger = Ledger::default();
-    ledger.set_cap(cap, true);
+    ledger.configure(&capped(cap), true);
     for (lease, &ceiling) in (0..).zip(ceilings) {
-        ledger.inherit(account(lease), ceiling);
+        ledger.inherit(account(lease), SlotName::default(), ceiling);
     }
     ledger
 }
@@ -49,10 +58,10 @@ fn returned_permits_move_once_while_a_lease_is_unheard() {
     let mut ledger = inherited(10, &[10, 10, 10]);
     ledger.attach(account(0), 4).unwrap();
     ledger.attach(account(1), 0).unwrap();
-    assert_eq!(ledger.free(), 0, "a ceiling's slack is not permits");
+    assert_eq!(free(&ledger), 0, "a ceiling's slack is not permits");
     ledger.take_back(account(0), 3).unwrap();
     assert_eq!(ledger.grant(account(1), 3), Some(Source::Spare));
-    assert_eq!(ledger.free(), 0);
+    assert_eq!(free(&ledger), 0);
 }
 
 #[test]
@@ -60,9 +69,56 @@ fn a_lowering_leaves_no_spare() {
     let mut ledger = inherited(10, &[10]);
     ledger.attach(account(0), 10).unwrap();
     ledger.take_back(account(0), 2).unwrap();
-    ledger.set_cap(3, false);
+    ledger.configure(&capped(3), false);
     ledger.take_back(account(0), 2).unwrap();
-    assert_eq!((ledger.free(), ledger.excess()), (0, 3));
+    assert_eq!((free(&ledger), ledger.sums().excess()), (0, 3));
+}
+
+fn class(reserved: u32, lendable: u32, max: Option<u32>) -> ClassRecord {
+    ClassRecord { reserved, lendable, max, share: 1 }
+}
+
+/// Account n stands for the nth class and key, and has room for anything.
+fn attached(settings: &LimitRecord, names: &[(&str, &str)]) -> Ledger {
+    let mut ledger = Ledger::default();
+    ledger.configure(settings, true);
+    for (lease, (class, key)) in (0..).zip(names) {
+        ledger.inherit(account(lease), SlotName::unchecked(class, key), 1_000);
+        ledger.attach(account(lease), 0).unwrap();
+    }
+    ledger
+}
+
+#[test]
+fn a_grant_must_pass_its_class_and_its_key_and_a_key_spans_classes() {
+    let (classes, key_overrides) = ([("c".into(), class(0, 0, Some(4)))].into(), [("big".into(), 6)].into());
+    let settings = LimitRecord { classes, per_key_max: Some(3), key_overrides, ..capped(10) };
+    let mut ledger =
+        attached(&settings, &[("c", "k"), ("", "k"), ("c", "big"), ("", "big"), ("undefined", "")]);
+    let free = |ledger: &Ledger| [0, 1, 2, 3, 4].map(|lease| ledger.free_for(account(lease)));
+    assert_eq!(free(&ledger), [3, 3, 4, 6, 0]);
+    ledger.grant(account(0), 2).unwrap();
+    assert_eq!(free(&ledger), [1, 1, 2, 6, 0]);
+    assert_eq!(ledger.grant(account(1), 2), None);
+
+    (0..5).for_each(|lease| ledger.remove(account(lease)));
+    assert_eq!((ledger.sums().key_count(), ledger.sums().class_names().count()), (0, 1));
+}
+
+#[test]
+fn what_is_reserved_and_not_lent_is_withheld_from_others_and_shrinks_with_the_cap() {
+    let classes = [("web".into(), class(24, 12, None)), ("jobs".into(), class(6, 0, None))].into();
+    let settings = LimitRecord { classes, ..capped(30) };
+    let mut ledger = attached(&settings, &[("web", ""), ("jobs", ""), ("", "")]);
+    let free = |ledger: &Ledger| [0, 1, 2].map(|lease| ledger.free_for(account(lease)));
+    assert_eq!(free(&ledger), [24, 18, 12]);
+    ledger.configure(&LimitRecord { max_concurrent: 15, ..settings.clone() }, true);
+    assert_eq!(free(&ledger), [12, 9, 6]);
+
+    ledger.configure(&settings, true);
+    ledger.grant(account(2), 12).unwrap();
+    ledger.expect_use("web", 20);
+    assert_eq!((free(&ledger), ledger.sums().excess()), ([12, 6, 0], 8));
 }
 
 #[derive(Clone, Debug)]
@@ -103,8 +159,21 @@ proptest! {
     fn what_agents_really_hold_never_exceeds_the_promise(
         steps in prop::collection::vec((0..3usize, step()), 0..150),
     ) {
+        // Leases 0 and 1 share a class and leases 1 and 2 a key, whose caps go up and down with the limit's.
+        let settings = |cap: u32| LimitRecord {
+            classes: [("c".into(), class(0, 0, Some(cap * 3 / 4)))].into(),
+            per_key_max: Some(cap / 2),
+            ..capped(cap)
+        };
+        let name = |who: usize| SlotName::unchecked(["c", "c", ""][who], ["", "k", "k"][who]);
+        let inherited = |cap, enforced, ceilings: [u32; 3]| {
+            let mut ledger = Ledger::default();
+            ledger.configure(&settings(cap), enforced);
+            (0..3).for_each(|who| ledger.inherit(account(who as u64), name(who), ceilings[who]));
+            ledger
+        };
         let (mut cap, mut promised) = (8, 8);
-        let mut ledger = inherited(cap, &[6; 3]);
+        let mut ledger = inherited(cap, true, [6; 3]);
         let mut held = [0; 3];
         let mut applied = [6; 3];
         let mut proposed: [VecDeque<u32>; 3] = Default::default();
@@ -129,20 +198,21 @@ proptest! {
                 Step::Expire => {
                     (held[who], applied[who], proposed[who]) = (0, 0, VecDeque::new());
                     ledger.remove(of);
-                    ledger.inherit(of, 0);
+                    ledger.inherit(of, name(who), 0);
                 }
                 Step::Elect(survivors) => {
                     for (applied, proposed) in applied.iter_mut().zip(&mut proposed) {
-                        *applied = proposed.drain(..).take(survivors).last().unwrap_or(*applied);
+                        *applied = proposed.drain(..).take(survivors).next_back().unwrap_or(*applied);
                     }
-                    ledger = inherited(cap, &applied);
+                    ledger = inherited(cap, cap == promised, applied);
                 }
                 Step::SetCap(new) => (cap, promised) = (new, promised.max(new)),
-                Step::Enforce if ledger.counted() <= cap.into() => promised = cap,
+                Step::Enforce if ledger.sums().all_fit() => promised = cap,
                 Step::Enforce => {}
             }
-            ledger.set_cap(cap, cap == promised);
+            ledger.configure(&settings(cap), cap == promised);
             prop_assert!(held.iter().sum::<u32>() <= promised);
+            prop_assert!(held[0] + held[1] <= promised * 3 / 4 && held[1] + held[2] <= promised / 2);
             prop_assert!((0..3).all(|who| held[who] <= ledger.count(account(who as u64))));
         }
     }

@@ -8,6 +8,8 @@ use super::{Output, Replica};
 use crate::{fault::Fault, state::Applied};
 
 const MAX_WAITING_REQUESTS: usize = 10_000;
+/// A page ends early rather than outgrow gRPC's usual 4 MiB.
+const MAX_PAGE_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
@@ -23,6 +25,7 @@ pub enum Query {
     /// Asks nothing, but what is read after its answer is up to date.
     Barrier,
     Limit(LimitName),
+    Advice(LimitName),
     Limits {
         after: String,
         page_size: usize,
@@ -38,6 +41,7 @@ pub enum Query {
 pub struct Reply {
     pub limits: Vec<v1::Limit>,
     pub leases: Vec<v1::Lease>,
+    pub advice: Option<Box<v1::AdviseLimitResponse>>,
     /// There is another page.
     pub more: bool,
 }
@@ -76,11 +80,19 @@ impl Replica {
         match query {
             Query::Barrier => {}
             Query::Limit(name) => reply.limits.push(self.view(now, &name).ok_or(Fault::UnknownLimit(name))?),
+            Query::Advice(name) => {
+                reply.advice = Some(Box::new(leader.advise(now, &name, self.state.live_limit(&name)?)))
+            }
             Query::Limits { after, page_size } => {
                 let mut live = self.state.limits_after(&after).filter(|(_, limit)| !limit.record.deleted);
-                reply.limits.extend(
-                    live.by_ref().take(page_size).map(|(name, limit)| leader.view_limit(name, limit)),
-                );
+                let mut bytes = 0;
+                while let Some((name, limit)) =
+                    (reply.limits.len() < page_size && bytes < MAX_PAGE_BYTES).then(|| live.next()).flatten()
+                {
+                    let view = leader.view_limit(name, limit);
+                    bytes += prost::Message::encoded_len(&view);
+                    reply.limits.push(view);
+                }
                 reply.more = live.next().is_some();
             }
             Query::Leases { limit, after, page_size } => {

@@ -6,7 +6,10 @@ use prometheus::{
     exponential_buckets,
 };
 
-use crate::{leader::Counters, replica::Replica};
+use crate::{
+    leader::{Counters, view_settings},
+    replica::Replica,
+};
 
 /// What is counted as it happens.
 pub struct Metrics {
@@ -30,14 +33,41 @@ pub struct Sample {
 type Reading = fn(&v1::Limit) -> Option<u32>;
 
 /// A node that does not lead knows only the first.
-const LIMIT_GAUGES: [(&str, &str, Reading); 7] = [
+const LIMIT_GAUGES: [(&str, &str, Reading); 8] = [
     ("fleetcap_limit_max_concurrent", "The cap.", |limit| limit.max_concurrent),
     ("fleetcap_limit_granted", "Permits that pods hold.", |limit| limit.granted),
     ("fleetcap_limit_in_flight", "Calls running, as pods last reported.", |limit| limit.in_flight),
     ("fleetcap_limit_waiting", "Callers waiting, as pods last reported.", |limit| limit.waiting),
     ("fleetcap_limit_demand", "Calls that would be in flight with no cap.", |limit| limit.demand),
     ("fleetcap_limit_leases", "Leases on the limit.", |limit| limit.pods),
-    ("fleetcap_limit_enforced", "0 while a lowering drains.", |limit| limit.enforced.map(u32::from)),
+    ("fleetcap_limit_enforced", "0 under observe, and while a lowering drains.", |limit| {
+        limit.enforced.map(u32::from)
+    }),
+    ("fleetcap_limit_keys", "Keys in use.", |limit| limit.keys),
+];
+
+type ClassReading = fn(&v1::Usage) -> Option<u32>;
+
+const CLASS_GAUGES: [(&str, &str, ClassReading); 4] = [
+    ("fleetcap_class_granted", "Permits that pods hold for the class.", |class| class.granted),
+    ("fleetcap_class_in_flight", "The class's calls running, as pods last reported.", |class| {
+        class.in_flight
+    }),
+    ("fleetcap_class_waiting", "The class's callers waiting, as pods last reported.", |class| class.waiting),
+    ("fleetcap_class_demand", "The class's calls that would be in flight with no cap.", |class| class.demand),
+];
+
+type Count = fn(&v1::Limit) -> Option<u64>;
+
+const LIMIT_COUNTERS: [(&str, &str, Count); 2] = [
+    ("fleetcap_limit_refused_total", "Calls refused for want of a permit in this leader's term.", |limit| {
+        limit.refused
+    }),
+    (
+        "fleetcap_limit_would_refuse_total",
+        "Calls that only observe let through in this leader's term.",
+        |limit| limit.would_refuse,
+    ),
 ];
 
 impl Sample {
@@ -46,11 +76,7 @@ impl Sample {
         let live = replica.state().limits_after("").filter(|(_, limit)| !limit.record.deleted);
         let limits = live.map(|(name, limit)| match leader {
             Some(leader) => leader.view_limit(name, limit),
-            None => v1::Limit {
-                name: name.to_string(),
-                max_concurrent: Some(limit.record.max_concurrent),
-                ..Default::default()
-            },
+            None => view_settings(name, &limit.record),
         });
         Self {
             is_leader: leader.is_some(),
@@ -113,13 +139,35 @@ impl Metrics {
         expired.inc_by(sample.as_ref().map_or(0, |sample| sample.counters.expiries));
         registry.register(Box::new(expired))?;
 
-        for (name, help, read) in LIMIT_GAUGES {
-            let gauges = IntGaugeVec::new(Opts::new(name, help), &["limit"])?;
-            for limit in sample.iter().flat_map(|sample| &sample.limits) {
-                read(limit).inspect(|value| gauges.with_label_values(&[&limit.name]).set((*value).into()));
-            }
-            registry.register(Box::new(gauges))?;
-        }
+        register_limits(&registry, sample.as_ref().map_or(&[], |sample| &sample.limits))?;
         TextEncoder::new().encode_to_string(&registry.gather())
     }
+}
+
+fn register_limits(registry: &Registry, limits: &[v1::Limit]) -> prometheus::Result<()> {
+    for (name, help, read) in LIMIT_GAUGES {
+        let gauges = IntGaugeVec::new(Opts::new(name, help), &["limit"])?;
+        for limit in limits {
+            read(limit).inspect(|value| gauges.with_label_values(&[&limit.name]).set((*value).into()));
+        }
+        registry.register(Box::new(gauges))?;
+    }
+    for (name, help, read) in LIMIT_COUNTERS {
+        let counters = IntCounterVec::new(Opts::new(name, help), &["limit"])?;
+        for limit in limits {
+            read(limit).inspect(|value| counters.with_label_values(&[&limit.name]).inc_by(*value));
+        }
+        registry.register(Box::new(counters))?;
+    }
+    for (name, help, read) in CLASS_GAUGES {
+        let gauges = IntGaugeVec::new(Opts::new(name, help), &["limit", "class"])?;
+        for (limit, class) in
+            limits.iter().flat_map(|limit| limit.class_usage.iter().map(move |class| (limit, class)))
+        {
+            read(class)
+                .inspect(|value| gauges.with_label_values(&[&limit.name, &class.name]).set((*value).into()));
+        }
+        registry.register(Box::new(gauges))?;
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use fleetcap_proto::{
     Account, LeaseId, LimitName,
-    internal::{EvictLease, LeaseRecord, OpenLease, SetCeiling},
+    internal::{EvictLease, LeaseRecord, OpenLease, SetCeiling, SlotRecord},
 };
 
 use super::{Applied, State};
@@ -42,10 +42,14 @@ impl State {
     pub(super) fn set_ceiling(&mut self, change: SetCeiling) -> Applied {
         let account = Account::new(change.lease_id, change.slot);
         let Some(lease) = self.leases.get_mut(&account.lease) else { return Applied::Nothing };
-        match change.ceiling {
-            0 => lease.ceilings.remove(&change.slot),
-            ceiling => lease.ceilings.insert(change.slot, ceiling),
+        self.slots -= lease.slots.len();
+        match change {
+            SetCeiling { slot, ceiling: 0, .. } => lease.slots.remove(&slot),
+            SetCeiling { slot, ceiling, class, key, .. } => {
+                lease.slots.insert(slot, SlotRecord { ceiling, class, key })
+            }
         };
+        self.slots += lease.slots.len();
         Applied::CeilingSet(account, change.ceiling)
     }
 
@@ -57,6 +61,7 @@ impl State {
 
     pub(super) fn end_lease(&mut self, id: LeaseId, forced: bool) -> Applied {
         let Some(lease) = self.leases.remove(&id) else { return Applied::Nothing };
+        self.slots -= lease.slots.len();
         if let Some(limit) = self.limits.get_mut(lease.limit.as_str()) {
             limit.leases.remove(&id);
         }

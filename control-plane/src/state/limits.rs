@@ -4,17 +4,31 @@ use fleetcap_proto::{
     LimitName,
     internal::{DeleteLimit, LimitRecord, MarkEnforced, SetLimit},
 };
+use prost::Message;
 
-use super::{Applied, Limit, State};
+use super::{Applied, Limit, State, caps};
 use crate::fault::{Fault, parse_name};
 
 pub const DEFAULT_LEASE_TTL_MS: u32 = 10_000;
 pub const DEFAULT_GRACE_MS: u32 = 5_000;
 pub const MAX_LIMITS: usize = 100_000;
+/// Keeps a snapshot within what a node will take, however many limits have long lists of keys.
+const MAX_SETTINGS_BYTES: usize = 64 << 20;
+/// The most that an entry of a map takes beyond its name, when encoded.
+const ENTRY_OVERHEAD: usize = 10;
 
 impl Limit {
-    pub fn is_enforced(&self) -> bool {
-        self.record.promised == self.record.max_concurrent && self.record.promised_hold == self.record.hold
+    /// Whether no pod can be acting on looser settings than the present ones.
+    pub fn is_obeyed(&self) -> bool {
+        let record = &self.record;
+        (record.promised, record.promised_hold, record.promised_observe, record.promised_looser_parts)
+            == (record.max_concurrent, record.hold, record.observe, false)
+    }
+
+    /// Counts show that a cap is obeyed. Only a pod can say that it has stopped holding or observing.
+    pub fn awaits_acknowledgements(&self) -> bool {
+        let record = &self.record;
+        (record.promised_hold && !record.hold) || (record.promised_observe && !record.observe)
     }
 
     /// How long calls can outlast a renewal under the present settings.
@@ -25,13 +39,15 @@ impl Limit {
     fn mark_enforced(&mut self) {
         self.record.promised = self.record.max_concurrent;
         self.record.promised_hold = self.record.hold;
+        self.record.promised_observe = self.record.observe;
+        self.record.promised_looser_parts = false;
     }
 }
 
 impl State {
     pub(super) fn set_limit(&mut self, index: u64, change: SetLimit) -> Result<Applied, Fault> {
         let name = parse_name("name", &change.name)?;
-        let old = self.live_limit(&name).ok().map(|limit| limit.record);
+        let old = self.live_limit(&name).ok().map(|limit| &limit.record);
         check_version(change.if_version, old.map_or(0, |record| record.version))?;
         if self.limits.len() >= MAX_LIMITS && !self.limits.contains_key(&name) {
             return Err(Fault::Exhausted(format!(
@@ -41,19 +57,39 @@ impl State {
         let Some(max_concurrent) = change.max_concurrent.or(old.map(|record| record.max_concurrent)) else {
             return Err(Fault::invalid("max_concurrent", format!("it is required to create \"{name}\"")));
         };
-        let base = old.unwrap_or(LimitRecord {
+        let base = old.cloned().unwrap_or(LimitRecord {
             lease_ttl_ms: DEFAULT_LEASE_TTL_MS,
             grace_ms: DEFAULT_GRACE_MS,
             ..Default::default()
         });
+        let defines_classes = change.classes.is_some();
         let new = LimitRecord {
             max_concurrent,
             lease_ttl_ms: change.lease_ttl_ms.unwrap_or(base.lease_ttl_ms),
             grace_ms: change.grace_ms.unwrap_or(base.grace_ms),
             hold: change.hold.unwrap_or(base.hold),
+            observe: change.observe.unwrap_or(base.observe),
+            classes: change.classes.map_or(base.classes, |classes| classes.by_name),
+            per_key_max: change.per_key_max.map_or(base.per_key_max, |cap| cap.max),
+            key_overrides: change.key_overrides.map_or(base.key_overrides, |overrides| overrides.by_key),
             ..base
         };
-        if old != Some(new) {
+        // A lowering on its own always succeeds, and scales the reservations down.
+        let reserved = caps::total_reserved(&new);
+        if defines_classes && reserved > max_concurrent.into() {
+            let problem = format!(
+                "they reserve {reserved} permits, and max_concurrent is {max_concurrent}; reserve fewer"
+            );
+            return Err(Fault::invalid("classes", problem));
+        }
+        let growth = parts_bytes(&new).saturating_sub(old.map_or(0, parts_bytes));
+        if self.settings_bytes + growth > MAX_SETTINGS_BYTES {
+            let most = MAX_SETTINGS_BYTES >> 20;
+            return Err(Fault::Exhausted(format!(
+                "a cluster holds at most {most} MiB of classes and key_overrides"
+            )));
+        }
+        if old != Some(&new) {
             self.replace_settings(&name, index, new);
         }
         Ok(Applied::LimitSet(name))
@@ -61,12 +97,12 @@ impl State {
 
     pub(super) fn delete_limit(&mut self, index: u64, change: DeleteLimit) -> Result<Applied, Fault> {
         let name = parse_name("name", &change.name)?;
-        let old = self.live_limit(&name)?.record;
+        let old = self.live_limit(&name)?.record.clone();
         check_version(change.if_version, old.version)?;
         self.replace_settings(
             &name,
             index,
-            LimitRecord { max_concurrent: 0, hold: false, deleted: true, ..old },
+            LimitRecord { max_concurrent: 0, hold: false, observe: false, deleted: true, ..old },
         );
         Ok(Applied::LimitDeleted(name))
     }
@@ -85,10 +121,14 @@ impl State {
     /// A limit made over a tombstone inherits its promise and its leases.
     fn replace_settings(&mut self, name: &LimitName, index: u64, settings: LimitRecord) {
         let limit = self.limits.entry(name.clone()).or_default();
+        self.settings_bytes = self.settings_bytes + parts_bytes(&settings) - parts_bytes(&limit.record);
         limit.record = LimitRecord {
             version: index,
             promised: limit.record.promised.max(settings.max_concurrent),
             promised_hold: limit.record.promised_hold || settings.hold,
+            promised_observe: limit.record.promised_observe || settings.observe,
+            promised_looser_parts: limit.record.promised_looser_parts
+                || caps::tightens_a_part(&limit.record, &settings),
             ..settings
         };
         // Longer terms reach a lease's record with this entry, so before any agent can be told them.
@@ -105,9 +145,15 @@ impl State {
         let Some(limit) = self.limits.get_mut(name).filter(|limit| limit.leases.is_empty()) else { return };
         limit.mark_enforced();
         if limit.record.deleted {
+            self.settings_bytes -= parts_bytes(&limit.record);
             self.limits.remove(name);
         }
     }
+}
+
+pub(super) fn parts_bytes(record: &LimitRecord) -> usize {
+    let classes = record.classes.iter().map(|(name, class)| name.len() + class.encoded_len());
+    classes.chain(record.key_overrides.keys().map(String::len)).map(|bytes| bytes + ENTRY_OVERHEAD).sum()
 }
 
 fn check_version(expected: Option<u64>, actual: u64) -> Result<(), Fault> {

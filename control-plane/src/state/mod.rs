@@ -3,6 +3,7 @@
 //! Applying the same entries gives the same state on every node. Counts and timers are not here: the log only
 //! bounds what a lease may hold.
 
+pub mod caps;
 mod leases;
 mod limits;
 #[cfg(test)]
@@ -27,6 +28,10 @@ use crate::fault::Fault;
 pub struct State {
     limits: BTreeMap<LimitName, Limit>,
     leases: BTreeMap<LeaseId, LeaseRecord>,
+    /// Over all leases.
+    slots: usize,
+    /// Of all classes and key overrides.
+    settings_bytes: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -96,11 +101,12 @@ impl State {
     }
 
     pub fn record_count(&self) -> usize {
-        self.limits.len() + self.leases.len()
+        self.limits.len() + self.leases.len() + self.slots
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let limits = self.limits.iter().map(|(name, limit)| (name.to_string(), limit.record)).collect();
+        let limits =
+            self.limits.iter().map(|(name, limit)| (name.to_string(), limit.record.clone())).collect();
         let leases = self.leases.iter().map(|(id, record)| (id.0, record.clone())).collect();
         StateImage { limits, leases }.encode_to_vec()
     }
@@ -109,12 +115,14 @@ impl State {
         let image = StateImage::decode(bytes).map_err(|_| BadImage)?;
         let mut state = Self::default();
         for (name, record) in image.limits {
+            state.settings_bytes += limits::parts_bytes(&record);
             state
                 .limits
                 .insert(name.parse().map_err(|_| BadImage)?, Limit { record, leases: BTreeSet::new() });
         }
         for (id, record) in image.leases {
             state.limits.get_mut(record.limit.as_str()).ok_or(BadImage)?.leases.insert(LeaseId(id));
+            state.slots += record.slots.len();
             state.leases.insert(LeaseId(id), record);
         }
         Ok(state)

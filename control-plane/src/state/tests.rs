@@ -1,4 +1,6 @@
-use fleetcap_proto::internal::{DeleteLimit, EndLease, MarkEnforced, OpenLease, SetLimit};
+use fleetcap_proto::internal::{
+    ClassRecord, Classes, DeleteLimit, EndLease, KeyCap, KeyOverrides, MarkEnforced, OpenLease, SetLimit,
+};
 
 use super::*;
 
@@ -71,9 +73,9 @@ fn going_from_hold_to_stop_is_a_lowering() {
     let mut log = Log::default();
     log.set(SetLimit { max_concurrent: Some(5), hold: Some(true), ..Default::default() }).unwrap();
     log.open();
-    assert!(log.limit().is_enforced());
+    assert!(log.limit().is_obeyed());
     log.set(SetLimit { hold: Some(false), ..Default::default() }).unwrap();
-    assert!(!log.limit().is_enforced());
+    assert!(!log.limit().is_obeyed());
 }
 
 #[test]
@@ -112,4 +114,55 @@ fn setting_the_same_values_keeps_the_version_and_a_stale_version_changes_nothing
     let stale = log.set(SetLimit { max_concurrent: Some(9), if_version: Some(0), ..Default::default() });
     assert_eq!(stale, Err(Fault::StaleVersion { expected: 0, actual: version }));
     assert_eq!(log.limit().record.max_concurrent, 5);
+}
+
+fn classes(classes: &[(&str, u32, Option<u32>)]) -> SetLimit {
+    let record = |&(name, reserved, max): &(&str, u32, _)| {
+        (name.into(), ClassRecord { reserved, lendable: 0, max, share: 1 })
+    };
+    SetLimit {
+        classes: Some(Classes { by_name: classes.iter().map(record).collect() }),
+        ..Default::default()
+    }
+}
+
+#[test]
+fn every_tightening_is_a_lowering_and_no_loosening_is() {
+    let per_key = |max| SetLimit { per_key_max: Some(KeyCap { max }), ..Default::default() };
+    let overrides = |caps: &[u32]| SetLimit {
+        key_overrides: Some(KeyOverrides { by_key: caps.iter().map(|cap| ("k".into(), *cap)).collect() }),
+        ..Default::default()
+    };
+    let observe = |observe| SetLimit { observe: Some(observe), ..Default::default() };
+    let mut log = Log::default();
+    log.set_cap(10);
+    log.open();
+    for (change, tightens) in [
+        (classes(&[("a", 0, None)]), false),
+        (classes(&[("a", 0, Some(5))]), true),
+        (classes(&[("a", 2, Some(6))]), false),
+        (classes(&[]), true),
+        (per_key(Some(3)), true),
+        (overrides(&[4]), false),
+        (overrides(&[]), true),
+        (per_key(None), false),
+        (observe(true), false),
+        (observe(false), true),
+    ] {
+        log.set(change.clone()).unwrap();
+        assert_eq!(log.limit().is_obeyed(), !tightens, "{change:?}");
+        assert_eq!(State::decode(&log.state.encode()).unwrap(), log.state);
+        log.mark_enforced(log.limit().record.version);
+    }
+}
+
+#[test]
+fn reservations_past_the_cap_are_refused_but_a_lowering_under_them_is_not() {
+    let mut log = Log::default();
+    log.set_cap(10);
+    let refusal = log.set(classes(&[("a", 6, None), ("b", 5, None)])).unwrap_err();
+    assert!(refusal.to_string().contains("reserve 11 permits") && log.limit().record.classes.is_empty());
+    log.set(classes(&[("a", 6, None), ("b", 4, None)])).unwrap();
+    log.set_cap(1);
+    assert_eq!(log.limit().record.classes.len(), 2);
 }

@@ -2,6 +2,7 @@
 
 pub mod chaos;
 pub mod proxy;
+pub mod web;
 
 use std::{
     path::{Path, PathBuf},

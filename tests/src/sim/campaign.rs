@@ -14,10 +14,10 @@ use std::{
 
 use fleetcap_proto::{
     LeaseId,
-    internal::{Change, DeleteLimit, EvictLease, SetLimit},
+    internal::{Change, ClassRecord, Classes, DeleteLimit, EvictLease, KeyCap, KeyOverrides, SetLimit},
 };
 
-use super::{Load, Patience, Setup, World, millis, secs, trace};
+use super::{Load, Names, Patience, Setup, World, millis, secs, trace};
 use crate::arrivals::CallLength;
 
 const MAX_TTL_MS: u32 = 3_000;
@@ -27,6 +27,15 @@ const LIFETIME: Duration = millis((MAX_TTL_MS + MAX_GRACE_MS) as u64);
 const LONGEST_FAULT: Duration = secs(8);
 const MAX_CAP: u32 = 10;
 const MAX_PODS: usize = 6;
+const CLASSES: [&str; 2] = ["web", "jobs"];
+/// What pods' calls name, in the seeds that have classes and keys.
+const NAMES: [Names; 5] = [
+    Names::NONE,
+    Names { classes: &["web"], keys: &[""] },
+    Names { classes: &["", "web", "jobs"], keys: &[""] },
+    Names { classes: &[""], keys: &["k", "l"] },
+    Names { classes: &["", "web", "jobs"], keys: &["", "k", "k", "l", "m"] },
+];
 
 /// What a run of many seeds must have reached, or it has shown less than it claims.
 pub const MUST_REACH: &[&str] = &[
@@ -63,6 +72,10 @@ pub const MUST_REACH: &[&str] = &[
     "lowering enforced",
     "read checked",
     "call admitted",
+    "class at its cap",
+    "key at its cap",
+    "slot closed",
+    "call let through by observe",
 ];
 
 pub type Tally = BTreeMap<&'static str, u64>;
@@ -97,6 +110,7 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         snapshot_every: [5, 20, 10_000][random.usize(..3)],
         trace,
     });
+    world.has_parts = seed % 2 == 1;
     for limit in 0..world.limits.len() {
         let settings = world.any_settings(true);
         world.set(limit, settings);
@@ -180,16 +194,29 @@ const FAULTS: &[fn(&mut World, Duration)] = &[
 ];
 
 impl World {
-    /// Every permit must become usable again, and no lease may be left without a pod.
+    /// Every permit must become usable again, and no lease may be left without a pod, nor any trace of a key.
     fn demand_recovery(&mut self) {
         trace!(self, "CALM");
         self.run_for(LONGEST_FAULT);
         let caps: Vec<_> = self.limits.iter().map(|_| self.random.u32(1..=MAX_CAP)).collect();
         for (limit, &cap) in caps.iter().enumerate() {
             let (lease_ttl_ms, grace_ms, hold) = (Some(MAX_TTL_MS), Some(0), Some(false));
+            let (classes, per_key_max, key_overrides) =
+                (Some(Classes::default()), Some(KeyCap::default()), Some(KeyOverrides::default()));
+            let (max_concurrent, observe) = (Some(cap), Some(false));
             self.set(
                 limit,
-                SetLimit { max_concurrent: Some(cap), lease_ttl_ms, grace_ms, hold, ..Default::default() },
+                SetLimit {
+                    max_concurrent,
+                    lease_ttl_ms,
+                    grace_ms,
+                    hold,
+                    observe,
+                    classes,
+                    per_key_max,
+                    key_overrides,
+                    ..Default::default()
+                },
             );
             (0..self.pods.len()).for_each(|pod| self.set_load(pod, limit, None));
         }
@@ -201,7 +228,14 @@ impl World {
                 let sound = |lease: &LeaseId| state.lease(*lease).is_some_and(|record| !record.evicted);
                 let record = state.live_limit(name).unwrap();
                 let whole = record.leases.len() == pods.len() && leases.filter(sound).count() == pods.len();
-                whole && record.is_enforced() && world.in_flight(limit) == 0
+                let no_keys = || {
+                    record
+                        .leases
+                        .iter()
+                        .flat_map(|id| state.lease(*id).unwrap().slots.values())
+                        .all(|slot| slot.key.is_empty())
+                };
+                whole && record.is_obeyed() && world.in_flight(limit) == 0 && no_keys()
             };
             world.limits.iter().enumerate().all(settled)
                 && world.pods.iter().all(|pod| !pod.leaving || !pod.is_alive())
@@ -282,7 +316,9 @@ impl World {
                 length: CallLength::Uniform(mean),
                 patience: [Patience::Try, Patience::Borrow, Patience::Borrow, queue][self.random.usize(..4)],
             };
-            self.set_load(pod, limit, load);
+            let names = if self.has_parts { NAMES[self.random.usize(..NAMES.len())] } else { Names::NONE };
+            self.set_load(pod, limit, None);
+            self.add_load(pod, limit, load, names);
         }
     }
 
@@ -296,7 +332,33 @@ impl World {
         );
         let hold = sometimes(|random| random.u32(..5)).map(|draw| draw == 0);
         let max_concurrent = (all || random.u32(..4) > 0).then(|| random.u32(u32::from(all)..=MAX_CAP));
-        SetLimit { max_concurrent, lease_ttl_ms, grace_ms, hold, ..Default::default() }
+        let settings = SetLimit { max_concurrent, lease_ttl_ms, grace_ms, hold, ..Default::default() };
+        if self.has_parts { self.with_any_parts(settings, all) } else { settings }
+    }
+
+    fn with_any_parts(&mut self, settings: SetLimit, all: bool) -> SetLimit {
+        let random = &mut self.random;
+        let any_cap = |random: &mut fastrand::Rng| (random.u32(..4) > 0).then(|| random.u32(0..=MAX_CAP / 2));
+        let mut unreserved = settings.max_concurrent.unwrap_or(0);
+        let mut any_class = |random: &mut fastrand::Rng| {
+            let max = any_cap(random);
+            let reserved = random.u32(0..=unreserved.min(max.unwrap_or(MAX_CAP)));
+            unreserved -= reserved;
+            ClassRecord { reserved, lendable: random.u32(0..=reserved), max, share: random.u32(1..=3) }
+        };
+        let [observe, classes, per_key_max, key_overrides] = [(); 4].map(|()| all || random.u32(..3) == 0);
+        let defined = &CLASSES[..1 + usize::from(random.u32(..5) > 0)];
+        SetLimit {
+            observe: observe.then(|| random.u32(..6) == 0),
+            classes: classes.then(|| Classes {
+                by_name: defined.iter().map(|name| (name.to_string(), any_class(random))).collect(),
+            }),
+            per_key_max: per_key_max.then(|| KeyCap { max: any_cap(random) }),
+            key_overrides: key_overrides.then(|| KeyOverrides {
+                by_key: any_cap(random).map(|max| ("k".into(), max)).into_iter().collect(),
+            }),
+            ..settings
+        }
     }
 
     fn change_settings(&mut self, _: Duration) {

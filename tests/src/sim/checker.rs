@@ -1,13 +1,17 @@
 //! What must hold after every event: the promise, and that replicas agree.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use fleetcap_control_plane::state::{Applied, State};
 use fleetcap_proto::{LeaseId, internal::Command, v1::LeaseTerms};
 use prost::Message;
 use raft::prelude::Entry;
 
-use super::{World, trace};
+use super::{
+    Part, World,
+    promise::{Promise, parts_of},
+    trace,
+};
 
 pub struct Checker {
     pub limits: Vec<Promise>,
@@ -16,19 +20,9 @@ pub struct Checker {
     /// The committed log, from index 1, each entry with a digest of the state after it.
     log: Vec<(Entry, u32)>,
     state: State,
-    /// Leases whose agents were last told `hold`.
+    /// Leases whose agents were last told `hold`, or `observe`.
     holding: BTreeSet<LeaseId>,
     forced_out: BTreeSet<LeaseId>,
-}
-
-#[derive(Clone, Default)]
-pub struct Promise {
-    /// The workload's calls, as the vendor counts them.
-    pub in_flight: u32,
-    /// The highest cap since the limit last reported `enforced`.
-    bound: u32,
-    /// The last log index at which the limit did not exist.
-    pub absent_at: u64,
 }
 
 impl Checker {
@@ -40,7 +34,7 @@ impl Checker {
     pub fn note_terms(&mut self, told: &[LeaseTerms]) {
         for terms in told {
             let lease = LeaseId(terms.lease_id);
-            if terms.hold {
+            if terms.hold || terms.observe {
                 self.holding.insert(lease)
             } else {
                 self.holding.remove(&lease)
@@ -53,8 +47,12 @@ impl Checker {
     }
 }
 
-fn digest(state: &State) -> u32 {
-    crc32fast::hash(&state.encode())
+/// A large state is compared in full only now and then, or a run with many keys would take quadratic time.
+fn digest(state: &State, index: u64) -> u32 {
+    match state.record_count() {
+        records if records > 1_000 && !index.is_multiple_of(10_000) => records as u32,
+        _ => crc32fast::hash(&state.encode()),
+    }
 }
 
 impl World {
@@ -67,28 +65,36 @@ impl World {
         self.checker.log.len() as u64
     }
 
-    pub(super) fn check_promise(&self) {
-        for (limit, promise) in self.checker.limits.iter().enumerate().filter(|(_, p)| p.in_flight > p.bound)
-        {
-            let covered = self.calls_under_the_promise(limit);
-            assert!(
-                covered <= promise.bound,
-                "the vendor sees {covered} calls under a cap of {}",
-                promise.bound
-            );
+    /// A sum can pass its cap only when a call begins or the cap falls. One that is over it is watched until it is not.
+    pub(super) fn check_promise(&mut self) {
+        for limit in 0..self.limits.len() {
+            let mut parts = std::mem::take(&mut self.checker.limits[limit].unchecked);
+            let promise = &self.checker.limits[limit];
+            parts.retain(|part| promise.by_part.get(part).is_some_and(|calls| *calls > promise.bound(part)));
+            parts.sort();
+            parts.dedup();
+            for part in &parts {
+                let (covered, bound) = (self.calls_under_the_promise(limit, part), promise.bound(part));
+                assert!(
+                    covered <= bound,
+                    "the vendor sees {covered} calls of {part:?} under a cap of {bound}"
+                );
+            }
+            self.checker.limits[limit].unchecked = parts;
         }
     }
 
     /// Leaves out only what the guarantee says that it does not cover.
-    fn calls_under_the_promise(&self, limit: usize) -> u32 {
+    fn calls_under_the_promise(&self, limit: usize, part: &Part<Arc<str>>) -> u32 {
         let checker = &self.checker;
         let calls = self.pods.iter().flat_map(|pod| pod.calls.values().map(move |call| (pod, call)));
+        let calls = calls.filter(|(_, call)| parts_of(call.pool.name()).any(|its| its == *part));
         let covered =
             calls.filter(|(_, call)| call.limit == limit && call.at_vendor).filter(|(pod, call)| {
                 let held_past_expiry =
                     checker.holding.contains(&call.lease) && checker.state.lease(call.lease).is_none();
                 let frozen_past_grace =
-                    call.frozen && pod.bulkheads[limit].pool.is_lost(&call.ticket, &pod.clock.read(self.now));
+                    call.frozen && call.pool.is_lost(&call.ticket, &pod.clock.read(self.now));
                 !held_past_expiry && !frozen_past_grace && !checker.forced_out.contains(&call.lease)
             });
         covered.count() as u32
@@ -116,7 +122,7 @@ impl World {
             assert_eq!(entry, self.checker.committed(entry.index), "node {index} applied another entry");
         }
         if applied != checked && applied > 0 {
-            let state = digest(node.replica.as_ref().unwrap().state());
+            let state = digest(node.replica.as_ref().unwrap().state(), applied);
             assert_eq!(
                 state,
                 self.checker.log[applied as usize - 1].1,
@@ -131,15 +137,13 @@ impl World {
         let checker = &mut self.checker;
         let outcome = checker.state.apply(entry.index, entry.term, command);
         for (name, promise) in self.limits.iter().zip(&mut checker.limits) {
-            let limit = checker.state.limit(name.as_str());
-            let cap = limit.map_or(0, |limit| limit.record.max_concurrent);
-            promise.bound =
-                if limit.is_none_or(|limit| limit.is_enforced()) { cap } else { promise.bound.max(cap) };
+            promise.follow(checker.state.limit(name.as_str()));
             if checker.state.live_limit(name).is_err() {
                 promise.absent_at = entry.index;
             }
         }
-        checker.log.push((entry, digest(&checker.state)));
+        let state = digest(&checker.state, entry.index);
+        checker.log.push((entry, state));
 
         match outcome {
             Ok(Applied::LeaseEnded { lease, forced: true }) => drop(checker.forced_out.insert(lease)),
@@ -147,7 +151,7 @@ impl World {
                 let limit = checker.state.limit(name.as_str()).unwrap();
                 let still_holding = limit.leases.iter().any(|lease| checker.holding.contains(lease));
                 assert!(
-                    limit.record.hold || !still_holding,
+                    limit.record.hold || limit.record.observe || !still_holding,
                     "`stop` is reported enforced while a pod would hold"
                 );
                 self.note("lowering enforced");

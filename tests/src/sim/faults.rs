@@ -63,6 +63,10 @@ impl World {
         self.cut_pod_from(pod, 0..self.nodes.len(), duration);
     }
 
+    pub fn heal_pod(&mut self, pod: usize) {
+        self.pods[pod].cuts.clear();
+    }
+
     /// Holds up what is sent toward the leader, toward the agent, or both.
     pub fn stall_stream(&mut self, pod: usize, directions: [bool; 2], duration: Duration) {
         let fault = if duration == Duration::MAX { "half-open stream" } else { "stalled stream" };

@@ -12,19 +12,21 @@ mod faults;
 mod node;
 mod operator;
 mod pod;
+mod promise;
 mod streams;
 mod workload;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_control_plane::consensus::PeerInput;
-use fleetcap_proto::{LimitName, Moment};
+use fleetcap_proto::{LimitName, Moment, SlotName};
 
 use checker::Checker;
 pub use node::Node;
 pub use pod::Pod;
+pub use promise::Part;
 use streams::{Direction, Stream};
-pub use workload::{Load, Outcomes, Patience};
+pub use workload::{Load, Names, Outcomes, Patience};
 
 /// Notes what happened, if a trace is wanted.
 macro_rules! trace {
@@ -71,6 +73,8 @@ pub struct World {
     pub random: fastrand::Rng,
     /// How often each fault and each rare path was reached.
     pub tally: BTreeMap<&'static str, u64>,
+    /// Whether a campaign uses classes, keys and observe mode.
+    has_parts: bool,
     checker: Checker,
     streams: BTreeMap<u64, Stream>,
     network: faults::Network,
@@ -115,6 +119,7 @@ enum PodEvent {
     },
     Offer {
         limit: usize,
+        name: SlotName,
         duration: Duration,
         patience: Patience,
     },
@@ -146,6 +151,7 @@ impl World {
             limits: setup.limits,
             random,
             tally: BTreeMap::new(),
+            has_parts: false,
             streams: BTreeMap::new(),
             network: faults::Network::default(),
             operator: operator::Operator::default(),

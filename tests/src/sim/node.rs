@@ -73,6 +73,16 @@ impl World {
         self.view_on(self.leader()?, limit)
     }
 
+    pub fn advice(&self, limit: usize) -> v1::AdviseLimitResponse {
+        let (node, name) = (&self.nodes[self.leader().unwrap()], &self.limits[limit]);
+        let replica = node.replica.as_ref().unwrap();
+        replica.leader().unwrap().advise(
+            node.clock.read(self.now),
+            name,
+            replica.state().live_limit(name).unwrap(),
+        )
+    }
+
     pub(super) fn start_node(&mut self, index: usize) {
         let founder = |raft_id| Founder { raft_id, ..Default::default() };
         let config = Config {

@@ -2,24 +2,21 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use fleetcap_agent::{
-    pool::Pool,
+    pool::{Gate, Pool},
     protocol::{Action, Agent, Config},
 };
-use fleetcap_proto::{LeaseId, Moment, v1::ToAgent};
+use fleetcap_proto::{LeaseId, Moment, SlotName, v1::ToAgent};
 
 use super::{
     Event, PodEvent, World,
     clock::DriftingClock,
     millis, trace,
-    workload::{Call, Load, Outcomes, Waiter},
+    workload::{Call, Load, Names, Outcomes, Waiter},
 };
 
 pub const CANCEL_LINGER: Duration = millis(100);
@@ -43,18 +40,20 @@ pub struct Pod {
     /// By node.
     pub(super) cuts: BTreeMap<usize, Moment>,
     pub(super) wake_at: Moment,
-    rung: Arc<AtomicBool>,
+    rung: Arc<Mutex<Vec<Arc<Pool>>>>,
     next_node: usize,
 }
 
 pub struct Bulkhead {
+    /// For calls with no class and no key.
     pub pool: Arc<Pool>,
     pub outcomes: Outcomes,
     /// As the vendor counts them.
     pub in_flight: u32,
     /// The last that the leader said that it had opened.
     pub lease: LeaseId,
-    pub(super) load: Option<(u64, Load)>,
+    /// Each steady load, by its id.
+    pub(super) loads: BTreeMap<u64, (Load, Names)>,
 }
 
 impl Pod {
@@ -76,12 +75,15 @@ impl World {
         let config =
             Config { pod: index.to_string(), cancel_linger: CANCEL_LINGER, seed: self.random.u64(..) };
         let mut agent = Agent::new(clock.read(self.now), config);
-        let rung = Arc::new(AtomicBool::new(false));
+        let rung = Arc::new(Mutex::new(Vec::new()));
         let bulkhead = |name: &fleetcap_proto::LimitName| {
-            let rung = rung.clone();
-            let pool = Arc::new(Pool::new(move || rung.store(true, Relaxed)));
-            agent.add_limit(clock.read(self.now), name.clone(), pool.clone());
-            Bulkhead { pool, outcomes: Outcomes::default(), in_flight: 0, lease: LeaseId(0), load: None }
+            let rung = Arc::downgrade(&rung);
+            let gate = Gate::new(name.as_str(), move |pool| {
+                rung.upgrade().map(|rung| rung.lock().unwrap().push(pool)).is_some()
+            });
+            agent.add_limit(clock.read(self.now), name.clone(), gate.clone());
+            let (pool, (outcomes, loads)) = (gate.pool(&SlotName::default()), Default::default());
+            Bulkhead { pool, outcomes, in_flight: 0, lease: LeaseId(0), loads }
         };
         self.pods.push(Pod {
             bulkheads: self.limits.iter().map(bulkhead).collect(),
@@ -125,7 +127,9 @@ impl World {
             }
             PodEvent::Wake => return,
             PodEvent::Arrival { limit, load } => self.arrive(index, limit, load),
-            PodEvent::Offer { limit, duration, patience } => self.call(index, limit, duration, patience),
+            PodEvent::Offer { limit, name, duration, patience } => {
+                self.call(index, limit, &name, duration, patience)
+            }
             PodEvent::GiveUp { waiter } => self.give_up(index, waiter),
             PodEvent::Release { call, cancelled } => self.release(index, call, cancelled),
         }
@@ -163,7 +167,7 @@ impl World {
     fn run_callers(&mut self, pod: usize) {
         self.cancel_lost_calls(pod);
         self.poll_waiters(pod);
-        if self.pods[pod].rung.swap(false, Relaxed) {
+        if !self.pods[pod].rung.lock().unwrap().is_empty() {
             self.wake_pod_by(pod, self.now + BELL_DELAY);
         }
     }
@@ -173,6 +177,8 @@ impl World {
         let Some(agent) = &mut pod.agent else { return };
         let now = pod.clock.read(self.now);
         input(agent, now);
+        let rung = std::mem::take(&mut *pod.rung.lock().unwrap());
+        rung.into_iter().for_each(|pool| agent.handle_rung(now, pool));
         agent.act(now);
         let actions: Vec<_> = std::iter::from_fn(|| agent.poll_action()).collect();
         let (has_left, timeout) = (agent.has_left(now), agent.next_timeout());

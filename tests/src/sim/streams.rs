@@ -158,6 +158,7 @@ impl World {
             Direction::ToLeader => match stream.up.pop_front().unwrap() {
                 Some(message) => {
                     trace!(self, "pod {pod} -> node {leader}: {message:?}");
+                    self.note_many("slot closed", matches!(message, ToLeader::CloseSlot(_)).into());
                     self.note(if message.moves_permits() { "permit message" } else { "upkeep message" });
                     self.drive_node(leader, |replica, now| {
                         replica.handle_stream_message(now, StreamId(id), message)

@@ -70,6 +70,13 @@ async fn bad_settings_are_refused_by_name_and_change_nothing() {
     let follower = &fleet.cluster.nodes[(fleet.cluster.leader().await.unwrap() + 1) % 3];
     let mut service = LimitServiceClient::new(channel(&follower.grpc));
     let good = || SetLimitRequest { name: LIMIT.into(), max_concurrent: Some(9), ..Default::default() };
+    let with = |classes| SetLimitRequest { classes, ..good() };
+    let class = |name: &str, reserved, lendable| Class {
+        name: name.into(),
+        reserved: Some(reserved),
+        lendable: Some(lendable),
+        ..Default::default()
+    };
     let odd = |seconds, nanos| Some(prost_types::Duration { seconds, nanos });
     let cases = [
         (SetLimitRequest { name: "new".into(), ..Default::default() }, "max_concurrent: it is required"),
@@ -90,6 +97,26 @@ async fn bad_settings_are_refused_by_name_and_change_nothing() {
         (SetLimitRequest { on_outage: Some("Hold".into()), ..good() }, "on_outage: \"Hold\" is unknown"),
         (SetLimitRequest { clear: vec!["name".into()], ..good() }, "clear: \"name\" cannot be cleared"),
         (SetLimitRequest { clear: vec!["grace".into()], grace: seconds(1), ..good() }, "clear: \"grace\""),
+        (
+            SetLimitRequest { mode: Some("dry".into()), ..good() },
+            "mode: \"dry\" is unknown; use enforce or observe",
+        ),
+        (with(vec![class("Web", 0, 0)]), "classes.name: \"Web\" contains 'W'"),
+        (with(vec![class("web", 2, 3)]), "classes.web.lendable: 3 is too large; use 0 to 2"),
+        (with(vec![Class { max: Some(1), ..class("web", 2, 0) }]), "classes.web.reserved: 2 is too large"),
+        (with(vec![Class { share: Some(0), ..class("web", 0, 0) }]), "classes.web.share: 0 is too small"),
+        (with(vec![class("web", 0, 0); 2]), "\"web\" appears twice"),
+        (with(vec![class("web", 0, 0); 17]), "use at most 16"),
+        (
+            with(vec![class("web", 5, 0), class("jobs", 5, 5)]),
+            "they reserve 10 permits, and max_concurrent is 9",
+        ),
+        (SetLimitRequest { per_key_max: Some(u32::MAX), ..good() }, "per_key_max: 4294967295 is too large"),
+        (SetLimitRequest { key_overrides: [(String::new(), 1)].into(), ..good() }, "a key is 1 to 256 bytes"),
+        (
+            SetLimitRequest { key_overrides: (0..4_000).map(|n| (n.to_string(), 1)).collect(), ..good() },
+            "use at most 24576",
+        ),
     ];
     for (request, words) in cases {
         let status = service.set_limit(request).await.unwrap_err();
@@ -141,7 +168,7 @@ async fn a_misbehaving_agent_loses_its_stream_and_takes_nobody_elses_permits() {
         thief.is_refused(Code::InvalidArgument, "another agent's").await;
 
         let mut wordy = RawAgent::connect(node).await;
-        wordy.send(ToLeader::Open(Open { limit: "x".repeat(1 << 20) })).await;
+        wordy.send(ToLeader::Open(Open { limit: "x".repeat(2 << 20) })).await;
         wordy.is_refused(Code::OutOfRange, "too large").await;
 
         let (mut flooder, lease_id) = RawAgent::open(node).await;
@@ -177,7 +204,7 @@ async fn what_no_peer_would_send_does_not_stop_a_node() {
     assert_eq!(deliver(!cluster.id, Vec::new()).await.unwrap_err().code(), Code::FailedPrecondition);
     let unknown_type = vec![0x08, 0x7f];
     // RUSTSEC-2024-0437 is about unknown fields that are groups nested without end.
-    let nested_groups = vec![0xa3, 0x06].repeat(100_000);
+    let nested_groups = [0xa3, 0x06].repeat(100_000);
     for bytes in [unknown_type, nested_groups] {
         assert_eq!(deliver(cluster.id, bytes).await.unwrap_err().code(), Code::InvalidArgument);
     }

@@ -165,7 +165,8 @@ async fn an_interrupted_demo_leaves_nothing_behind() {
 #[ignore = "needs bash"]
 async fn the_local_cluster_script_starts_three_nodes_and_stops_them() {
     let (dir, plan) = (tempfile::tempdir().unwrap(), Cluster::plan(FLEETCAP.as_ref(), 3).unwrap());
-    let mut command = Process::command(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/local-cluster").as_ref());
+    let mut command =
+        Process::command(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/local-cluster").as_ref());
     command.env("FLEETCAP", FLEETCAP).arg(dir.path()).args(plan.servers().split(',')).process_group(0);
     let mut script = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     let (group, leader) = (pid(&script), plan.leader().await);

@@ -1,9 +1,7 @@
 //! No sequence of messages, however senseless, panics a node or an agent.
 
-use std::sync::Arc;
-
 use fleetcap_agent::{
-    pool::Pool,
+    pool::Gate,
     protocol::{Agent, Config},
 };
 use fleetcap_control_plane::{
@@ -11,7 +9,7 @@ use fleetcap_control_plane::{
     replica::{self, Output, Replica},
 };
 use fleetcap_proto::{
-    Moment,
+    Moment, SlotName,
     internal::{Change, Cluster, Command, Founder, OpenLease, SetCeiling, SetLimit},
     v1::*,
 };
@@ -30,9 +28,13 @@ fn number() -> impl Strategy<Value = u64> + Clone {
 
 fn to_leader() -> impl Strategy<Value = ToLeader> {
     let amount = prop_oneof![0.0..50.0f32, prop::num::f32::ANY];
-    (0..12, 0..14u64, number(), number(), any::<bool>(), amount).prop_map(
+    (0..14, 0..14u64, number(), number(), any::<bool>(), amount).prop_map(
         |(kind, lease_id, a, b, flag, amount)| {
-            let (permits, slot) = (a as u32, u32::from(b == 7));
+            let (permits, slot) = (a as u32, if b > 4 { b } else { 0 });
+            let (class, key) = (
+                if b == 7 && flag { "?" } else { "" }.to_owned(),
+                if slot > 0 { (slot % 2).to_string() } else { String::new() },
+            );
             match kind {
                 0 => {
                     let holdings = vec![Holding { lease_id, slot, permits }; b as usize % 3];
@@ -51,10 +53,12 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         waiting: permits,
                         demand,
                         hold_seconds,
-                        leaving: b == 6,
+                        leaving: b == 4,
+                        class,
+                        key,
                     })
                 }
-                6..=8 => ToLeader::Borrow(Borrow { lease_id, slot, permits, queued: flag }),
+                6..=8 => ToLeader::Borrow(Borrow { lease_id, slot, permits, queued: flag, class, key }),
                 9 | 10 => ToLeader::Return(Return {
                     lease_id,
                     slot,
@@ -62,6 +66,15 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                     in_flight: b as u32,
                     answers_recall: flag,
                 }),
+                11 => ToLeader::CloseSlot(CloseSlot { lease_id, slot }),
+                12 => {
+                    let calls = Calls { admitted: permits, refused: permits, would_refuse: permits };
+                    ToLeader::Traffic(Traffic {
+                        lease_id,
+                        calls: [(class, calls)].into(),
+                        holds: [(b as u32, permits)].into(),
+                    })
+                }
                 _ => ToLeader::Close(Close { lease_id }),
             }
         },
@@ -72,7 +85,15 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
     (0..12, 0..3u64, number(), number(), any::<bool>()).prop_map(|(kind, lease_id, a, b, flag)| {
         let (limit, permits, keep_idle) = ("vendor".to_owned(), a as u32, flag.then_some(b as u32));
         let (lease_ttl_ms, grace_ms) = (permits.saturating_mul(500), b as u32);
-        let terms = LeaseTerms { lease_id, version: a, lease_ttl_ms, grace_ms, hold: flag, deleted: b == 5 };
+        let terms = LeaseTerms {
+            lease_id,
+            version: a,
+            lease_ttl_ms,
+            grace_ms,
+            hold: flag,
+            deleted: b == 5,
+            observe: b == 4,
+        };
         match kind {
             0 => ToAgent::Hello(Hello {
                 cluster_id: u64::from(b == 0),
@@ -86,7 +107,7 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
             6 => ToAgent::Expired(Expired { lease_id, forced: flag }),
             7 | 8 => ToAgent::Grant(Grant { lease_id, slot: 0, permits, keep_idle }),
             9 => ToAgent::Recall(Recall { lease_id, slot: 0, permits, drain: flag }),
-            10 => ToAgent::Saturated(Saturated { lease_id, slot: 0, quiet_ms: permits }),
+            10 => ToAgent::Saturated(Saturated { lease_id, slot: 0, quiet_ms: permits, unknown_class: flag }),
             _ => ToAgent::Advice(Advice { lease_id, slot: 0, keep_idle }),
         }
     })
@@ -114,7 +135,8 @@ proptest! {
                 (stream, 0)
             });
             if let ToLeader::Report(Report { lease_id, .. }) | ToLeader::Borrow(Borrow { lease_id, .. })
-            | ToLeader::Return(Return { lease_id, .. }) | ToLeader::Close(Close { lease_id }) = &mut message
+            | ToLeader::Return(Return { lease_id, .. }) | ToLeader::Close(Close { lease_id })
+            | ToLeader::CloseSlot(CloseSlot { lease_id, .. }) | ToLeader::Traffic(Traffic { lease_id, .. }) = &mut message
                 && *lease_id > 3
             {
                 *lease_id = *own_lease;
@@ -135,9 +157,9 @@ proptest! {
 
     #[test]
     fn an_agent_never_admits_more_than_it_was_granted(steps in vec((to_agent(), 0..400u64, 0..3), 0..150)) {
-        let (mut now, pool) = (Moment(1), Arc::new(Pool::new(|| ())));
+        let (mut now, pool) = (Moment(1), Gate::new("vendor", |_| true).pool(&SlotName::default()));
         let mut agent = Agent::new(now, Config { pod: String::new(), cancel_linger: millis(100), seed: 1 });
-        agent.add_limit(now, "vendor".parse().unwrap(), pool.clone());
+        agent.add_limit(now, "vendor".parse().unwrap(), pool.gate().clone());
         let (mut granted, mut calls) = (0, Vec::new());
         for (message, pause, callers) in steps {
             now = now + millis(pause);
@@ -191,6 +213,7 @@ impl Forgery {
                 lease_id: near(last_index, 0),
                 slot: 0,
                 ceiling: self.numbers[5] as u32,
+                ..Default::default()
             }),
         ];
         for (offset, change) in (1..).zip(changes).take(self.numbers[6] as usize % 4) {

@@ -1,13 +1,37 @@
 //! Tests in simulated time, which is where timings are asserted.
 
 mod arbitrary;
+mod classes;
+mod keys;
+mod observing;
 mod pooling;
 mod rules_for_agents;
 mod rules_for_leaders;
 mod scenarios;
 mod seeds;
 
-use fleetcap_tests::sim::{Load, World, secs};
+use fleetcap_proto::internal::SetLimit;
+use fleetcap_tests::sim::{Load, Patience, World, secs};
+
+const QUEUED: Patience = Patience::Queue { limit: 100, max_wait: secs(60) };
+
+/// A default cluster with these settings, and so many idle pods.
+fn idle_fleet(cap: u32, settings: SetLimit, pods: usize) -> World {
+    let mut world = World::with_cap(cap);
+    world.set(0, settings);
+    (0..pods).for_each(|_| _ = world.add_pod());
+    world.run_for(secs(1));
+    world
+}
+
+/// The mean of a reading over some time.
+fn mean_of(world: &mut World, seconds: u32, read: impl Fn(&World) -> u32) -> f64 {
+    let readings = (0..seconds * 100).map(|_| {
+        world.run_for(secs(1) / 100);
+        read(world)
+    });
+    f64::from(readings.sum::<u32>()) / f64::from(seconds * 100)
+}
 
 /// A default cluster whose pods each have this steady load, and have settled into it.
 fn fleet(cap: u32, erlangs: &[f64]) -> World {

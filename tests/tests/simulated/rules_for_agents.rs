@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use fleetcap_agent::{
-    pool::{Pool, Refusal},
+    pool::{Gate, Pool, Refusal},
     protocol::{Action, Agent, Config},
 };
-use fleetcap_proto::{Moment, v1::*};
+use fleetcap_proto::{Moment, SlotName, v1::*};
 use fleetcap_tests::sim::{millis, secs};
 
 const LEASE: u64 = 7;
@@ -18,7 +18,7 @@ struct Script {
 }
 
 fn terms(lease_id: u64) -> LeaseTerms {
-    LeaseTerms { lease_id, version: 1, lease_ttl_ms: 10_000, grace_ms: 5_000, hold: false, deleted: false }
+    LeaseTerms { lease_id, version: 1, lease_ttl_ms: 10_000, grace_ms: 5_000, ..Default::default() }
 }
 
 fn hello(term: u64) -> ToAgent {
@@ -28,9 +28,10 @@ fn hello(term: u64) -> ToAgent {
 impl Script {
     /// An agent that has just been granted 3 permits by the leader of term 2.
     fn new() -> Self {
-        let (now, pool) = (Moment::ZERO + secs(100), Arc::new(Pool::new(|| ())));
+        let (now, pool) =
+            (Moment::ZERO + secs(100), Gate::new("vendor", |_| true).pool(&SlotName::default()));
         let mut agent = Agent::new(now, Config { pod: "pod".into(), cancel_linger: millis(100), seed: 1 });
-        agent.add_limit(now, "vendor".parse().unwrap(), pool.clone());
+        agent.add_limit(now, "vendor".parse().unwrap(), pool.gate().clone());
         let mut script = Self { agent, pool, now };
         script.pass(Duration::ZERO);
         script.hear(hello(2));
@@ -42,6 +43,7 @@ impl Script {
 
     fn pass(&mut self, time: Duration) -> Vec<Action> {
         self.now = self.now + time;
+        self.agent.handle_rung(self.now, self.pool.clone());
         self.agent.act(self.now);
         std::iter::from_fn(|| self.agent.poll_action()).collect()
     }

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use fleetcap_control_plane::fault::Fault;
-use fleetcap_proto::{LeaseId, v1::*};
+use fleetcap_proto::{LeaseId, internal::SetLimit, v1::*};
 use fleetcap_tests::sim::{Load, World, millis, secs};
 
 use crate::{calls_of, fleet};
@@ -199,8 +199,36 @@ fn an_expiry_frees_nothing_until_it_is_applied_and_the_lease_is_never_renewed_me
         stream,
         ToLeader::Renew(Renew { leases: vec![Renewal { lease_id: lease, obeyed_version: 0 }] }),
     );
-    assert_eq!(world.take_raw(stream), [Ok(ToAgent::Expired(Expired { lease_id: lease, forced: false }))]);
+    assert_eq!(world.take_raw(stream), [], "an expiry that may never commit is not announced");
     world.expect("the permits", secs(2), |world| crate::permits_of(world, pod) == 10);
+    world.run_for(secs(1));
+    let answers =
+        [ToAgent::Expired(Expired { lease_id: lease, forced: false }), ToAgent::Renewed(Renewed::default())];
+    let heard = world.take_raw(stream);
+    assert!(answers.into_iter().all(|answer| heard.contains(&Ok(answer))), "{heard:?}");
+}
+
+#[test]
+fn a_leader_with_no_quorum_does_not_make_a_holding_pod_drop_its_permits() {
+    let mut world = fleet(5, &[0.0]);
+    world.set(0, SetLimit { hold: Some(true), ..Default::default() });
+    world.run_for(secs(1));
+    // The pod comes back just after its expiry was proposed, and before the leader notices that it is alone.
+    world.cut_pod(0, secs(100));
+    let leader = world.leader().unwrap();
+    world.expect("the eve of the expiry", EXPIRY, |world| {
+        world.view(0).unwrap().leases[0].expires_in.unwrap().seconds == 0
+    });
+    world.run_for(millis(800));
+    (1..3).for_each(|offset| world.crash((leader + offset) % 3, FOR_GOOD));
+    world.expect("the proposal", millis(300), |world| world.count("expiry") == 1);
+    world.heal_pod(0);
+    world.reset_stream(0);
+    world.run_for(secs(10));
+    assert!(
+        world.pods[0].bulkheads[0].pool.permits() == 5
+            && world.count("live pod told that its lease is over") == 0
+    );
 }
 
 #[test]

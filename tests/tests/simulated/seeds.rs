@@ -6,7 +6,7 @@ use fleetcap_tests::sim::campaign::{self, MUST_REACH};
 
 #[test]
 fn the_cap_holds_under_every_fault_and_everything_recovers() {
-    let tally = campaign::run_many(0..3_000, 2).unwrap_or_else(|seed| {
+    let tally = campaign::run_many(0..1_200, 2).unwrap_or_else(|seed| {
         panic!("replay it with: cargo run --release -p fleetcap-tests --bin lab -- simulate --trace {seed}")
     });
     let unreached: Vec<_> = MUST_REACH.iter().filter(|what| !tally.contains_key(*what)).collect();

@@ -5,6 +5,7 @@
 mod chart;
 mod compare;
 mod failover;
+mod keys;
 mod limiters;
 mod policy;
 mod reactions;
@@ -40,6 +41,8 @@ enum Lab {
     Reactions,
     /// Measure the leader under thousands of agents
     Scale,
+    /// Pass a million keys through a limit that has ten thousand active ones, and watch memory
+    Keys,
     /// Run the pooling workloads in the simulator
     Policy,
     /// Write to a data directory until killed, for the storage tests
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
         Lab::Compare(args) => runtime.block_on(compare::run(args)),
         Lab::Reactions => runtime.block_on(reactions::run()),
         Lab::Scale => runtime.block_on(scale::run()),
+        Lab::Keys => runtime.block_on(keys::run()),
         Lab::Policy => policy::run(),
         Lab::WriteLog { dir, seed } => storage::write_log(&dir, seed),
     }

@@ -1,0 +1,78 @@
+//! `fleetcap limit`.
+
+mod advise;
+mod set;
+mod tables;
+
+use fleetcap_proto::{
+    LimitName,
+    v1::{limit_service_client::LimitServiceClient, *},
+};
+
+pub use tables::{parts_tables, state};
+
+use crate::connection::{ClientArgs, connect, explain};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Create a limit, or change only the settings given
+    Set(Box<set::Args>),
+    /// Show a limit, and each pod's permits, use, waiters and last renewal
+    Get { name: LimitName },
+    /// Show every limit
+    List,
+    /// Suggest a cap from the measured rate and length of calls
+    Advise { name: LimitName },
+    /// Delete a limit. Running calls finish, and new ones are refused
+    Delete {
+        name: LimitName,
+        /// Fail unless the limit is at this version
+        #[arg(long, value_name = "VERSION")]
+        if_version: Option<u64>,
+    },
+}
+
+pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
+    let mut service = LimitServiceClient::new(connect(&server).await?);
+    match command {
+        Command::Set(args) => {
+            let response = service.set_limit(args.into_request()?).await.map_err(explain)?;
+            output.print(response.get_ref(), |response| response.limit.iter().map(tables::details).collect())
+        }
+        Command::Get { name } => {
+            let response =
+                service.get_limit(GetLimitRequest { name: name.to_string() }).await.map_err(explain)?;
+            output.print(response.get_ref(), |response| response.limit.iter().map(tables::details).collect())
+        }
+        Command::List => {
+            let mut all = ListLimitsResponse::default();
+            loop {
+                let request = ListLimitsRequest { page_size: 0, page_token: all.next_page_token };
+                let page = service.list_limits(request).await.map_err(explain)?.into_inner();
+                all.limits.extend(page.limits);
+                all.next_page_token = page.next_page_token;
+                if all.next_page_token.is_empty() {
+                    return output.print(&all, |all| tables::limits(&all.limits));
+                }
+            }
+        }
+        Command::Advise { name } => {
+            let response =
+                service.advise_limit(AdviseLimitRequest { name: name.to_string() }).await.map_err(explain)?;
+            output.print(response.get_ref(), advise::describe)
+        }
+        Command::Delete { name, if_version } => {
+            let request = DeleteLimitRequest { name: name.to_string(), if_version };
+            let response = service.delete_limit(request).await.map_err(explain)?;
+            output.print(response.get_ref(), |_| format!("deleted {name}\n"))
+        }
+    }
+}

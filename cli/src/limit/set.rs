@@ -1,0 +1,109 @@
+//! The flags of `fleetcap limit set`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, bail, ensure};
+use fleetcap_proto::{
+    LimitName,
+    bounds::MAX_CONCURRENT,
+    v1::{Class, SetLimitRequest},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  fleetcap limit set fraud-vendor --max-concurrent 50 --per-key-max 10 --key-overrides big-customer=20
+  fleetcap limit set inventory-db --max-concurrent 30 \\
+      --classes interactive:reserved=24,lendable=12 --classes background:reserved=6,max=12
+  fleetcap limit set inventory-db --clear classes")]
+pub struct Args {
+    /// 1 to 63 of a-z 0-9 . _ -
+    name: LimitName,
+    /// The cap on calls in flight across the fleet. 0 pauses all calls
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
+    max_concurrent: Option<u32>,
+    /// How long a pod admits calls after its last renewal [on creation: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    lease_ttl: Option<prost_types::Duration>,
+    /// How much longer its calls may run before its permits go to others [on creation: 5s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    grace: Option<prost_types::Duration>,
+    /// What a pod does when its lease runs out [on creation: stop]
+    #[arg(long, value_name = "MODE", value_parser = ["stop", "hold"])]
+    on_outage: Option<String>,
+    /// observe admits everything, and counts what would be refused [on creation: enforce]
+    #[arg(long, value_parser = ["enforce", "observe"])]
+    mode: Option<String>,
+    /// A class, with any of reserved, lendable, max and share. Give it for each: they replace all the classes
+    #[arg(long, visible_alias = "class", value_name = "NAME[:FIELD=N,...]", value_parser = parse_class)]
+    classes: Vec<Class>,
+    /// The cap for each key
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
+    per_key_max: Option<u32>,
+    /// A key's own cap. Give it for each: they replace all the overrides
+    #[arg(long, visible_alias = "key-override", value_name = "KEY=CALLS", value_parser = parse_override)]
+    key_overrides: Vec<(String, u32)>,
+    /// Settings to reset to their defaults, such as classes or per-key-max
+    #[arg(long, value_name = "SETTING", value_delimiter = ',')]
+    clear: Vec<String>,
+    /// Fail unless the limit is at this version. 0 means that it must not exist
+    #[arg(long, value_name = "VERSION")]
+    if_version: Option<u64>,
+}
+
+impl Args {
+    pub fn into_request(self) -> anyhow::Result<SetLimitRequest> {
+        let mut key_overrides = BTreeMap::new();
+        for (key, max) in self.key_overrides {
+            ensure!(key_overrides.insert(key.clone(), max).is_none(), "--key-overrides names {key:?} twice");
+        }
+        Ok(SetLimitRequest {
+            name: self.name.to_string(),
+            max_concurrent: self.max_concurrent,
+            lease_ttl: self.lease_ttl,
+            grace: self.grace,
+            on_outage: self.on_outage,
+            mode: self.mode,
+            classes: self.classes,
+            per_key_max: self.per_key_max,
+            key_overrides,
+            clear: self.clear.iter().map(|setting| setting.replace('-', "_")).collect(),
+            if_version: self.if_version,
+        })
+    }
+}
+
+fn calls() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(0..=i64::from(MAX_CONCURRENT))
+}
+
+fn parse_duration(text: &str) -> anyhow::Result<prost_types::Duration> {
+    Ok(humantime::parse_duration(text)
+        .context("use a number with a unit, such as 10s or 500ms")?
+        .try_into()?)
+}
+
+fn parse_class(text: &str) -> anyhow::Result<Class> {
+    let mut parts = text.split([':', ',']).map(str::trim);
+    let name: LimitName = parts.next().unwrap_or_default().parse()?;
+    let mut class = Class { name: name.to_string(), ..Default::default() };
+    for part in parts {
+        let (field, value) =
+            part.split_once('=').context("use NAME:FIELD=N,..., such as batch:reserved=2,max=8")?;
+        let setting = match field.trim() {
+            "reserved" => &mut class.reserved,
+            "lendable" => &mut class.lendable,
+            "max" => &mut class.max,
+            "share" => &mut class.share,
+            other => bail!("{other:?} is unknown; use reserved, lendable, max or share"),
+        };
+        let value = value.trim().parse().ok().with_context(|| format!("{field} must be a whole number"))?;
+        ensure!(setting.replace(value).is_none(), "{field} is given twice");
+    }
+    Ok(class)
+}
+
+/// A key may itself contain `=`.
+fn parse_override(text: &str) -> anyhow::Result<(String, u32)> {
+    let parsed = text.rsplit_once('=').and_then(|(key, max)| Some((key.into(), max.trim().parse().ok()?)));
+    parsed.context("use KEY=CALLS, such as big-customer=20")
+}

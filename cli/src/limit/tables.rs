@@ -1,0 +1,108 @@
+//! Limits, with their classes and keys, as tables.
+
+use fleetcap_proto::v1::{Class, Limit, Usage};
+
+use crate::{
+    lease::leases_table,
+    output::{setting, table},
+};
+
+const NONE: &str = "-";
+
+pub fn limits(limits: &[Limit]) -> String {
+    let header = [
+        "NAME",
+        "CAP",
+        "GRANTED",
+        "IN FLIGHT",
+        "DEMAND",
+        "PODS",
+        "TTL",
+        "GRACE",
+        "ON OUTAGE",
+        "VERSION",
+        "STATE",
+    ];
+    let row = |limit: &Limit| {
+        [
+            limit.name.clone(),
+            limit.max_concurrent().to_string(),
+            limit.granted().to_string(),
+            limit.in_flight().to_string(),
+            limit.demand().to_string(),
+            limit.pods().to_string(),
+            setting(limit.lease_ttl),
+            setting(limit.grace),
+            limit.on_outage.clone(),
+            limit.version.to_string(),
+            state(limit),
+        ]
+    };
+    table(header, limits.iter().map(row))
+}
+
+pub fn details(limit: &Limit) -> String {
+    let leases = (!limit.leases.is_empty()).then(|| format!("\n{}", leases_table(&limit.leases)));
+    limits(std::slice::from_ref(limit)) + &parts_tables(limit) + &leases.unwrap_or_default()
+}
+
+/// Whichever of the tables of classes and of keys the limit has, each after a blank line.
+pub fn parts_tables(limit: &Limit) -> String {
+    [classes(limit), keys(limit)].into_iter().flatten().map(|table| format!("\n{table}")).collect()
+}
+
+pub fn state(limit: &Limit) -> String {
+    match limit {
+        _ if limit.mode == "observe" => format!("observing; would have refused {}", limit.would_refuse()),
+        _ if limit.promised.is_none() => "leaving observe".into(),
+        _ if limit.promised() > limit.max_concurrent() => format!("draining from {}", limit.promised()),
+        _ if !limit.enforced() => "tightening".into(),
+        _ if limit.max_concurrent() == 0 => "paused".into(),
+        _ if limit.saturated() => "saturated".into(),
+        _ => "ok".into(),
+    }
+}
+
+fn classes(limit: &Limit) -> Option<String> {
+    let observing = limit.mode == "observe";
+    let refusals = if observing { "WOULD REFUSE" } else { "REFUSED" };
+    let row = |usage: &Usage| {
+        let unnamed = Class { name: "(none)".into(), share: Some(1), ..Default::default() };
+        let class = limit.classes.iter().find(|class| class.name == usage.name).unwrap_or(&unnamed);
+        [
+            class.name.clone(),
+            class.reserved().to_string(),
+            class.lendable().to_string(),
+            optional(class.max),
+            class.share().to_string(),
+            usage.granted().to_string(),
+            usage.in_flight().to_string(),
+            usage.demand().to_string(),
+            if observing { usage.would_refuse() } else { usage.refused() }.to_string(),
+        ]
+    };
+    let header = ["CLASS", "RESERVED", "LENDABLE", "MAX", "SHARE", "GRANTED", "BUSY", "DEMAND", refusals];
+    (!limit.classes.is_empty()).then(|| table(header, limit.class_usage.iter().map(row)))
+}
+
+/// The busiest, then the other overrides, then the rule for the rest.
+fn keys(limit: &Limit) -> Option<String> {
+    let cap_of = |key: &String| optional(limit.key_overrides.get(key).copied().or(limit.per_key_max));
+    let busy = limit.busiest_keys.iter().map(|usage| {
+        let [granted, in_flight, demand] =
+            [usage.granted(), usage.in_flight(), usage.demand()].map(|n| n.to_string());
+        [usage.name.clone(), cap_of(&usage.name), granted, in_flight, demand]
+    });
+    let unlisted =
+        limit.key_overrides.keys().filter(|key| limit.busiest_keys.iter().all(|usage| usage.name != **key));
+    let rest = limit.per_key_max.map(|max| ("(any other)".into(), max.to_string()));
+    let rules = unlisted.map(|key| (key.clone(), cap_of(key))).chain(rest);
+    let rows: Vec<_> =
+        busy.chain(rules.map(|(key, cap)| [key, cap, NONE.into(), NONE.into(), NONE.into()])).collect();
+    let title = format!("KEY ({} in use)", limit.keys());
+    (!rows.is_empty()).then(|| table([&title, "MAX", "GRANTED", "BUSY", "DEMAND"], rows))
+}
+
+fn optional(count: Option<u32>) -> String {
+    count.map_or(NONE.into(), |count| count.to_string())
+}

@@ -1,0 +1,140 @@
+//! Makes a client, and starts its thread.
+
+use std::{collections::BTreeMap, fmt, sync::mpsc, time::Duration};
+
+use fleetcap_agent::link::Link;
+use fleetcap_proto::{
+    Address, LimitName,
+    bounds::{MAX_CONCURRENT, MAX_POD_NAME_BYTES},
+};
+use tokio::{runtime, sync::watch};
+
+use crate::{Client, ConfigError, client::Parts, metrics::Metrics, timers::Timers};
+
+const DEFAULT_SERVER: &str = "127.0.0.1:7400";
+const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
+const DEFAULT_LONG_HOLD: Duration = Duration::from_secs(120);
+const MIN_LONG_HOLD: Duration = Duration::from_millis(10);
+
+/// Settings for a [`Client`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ClientBuilder {
+    servers: Option<String>,
+    name: Option<String>,
+    cancel_linger: Option<Duration>,
+    long_hold: Option<Duration>,
+    local_caps: BTreeMap<String, u32>,
+}
+
+impl ClientBuilder {
+    /// `HOST:PORT`, or several with commas between them. By default `FLEETCAP_SERVER`, or else `127.0.0.1:7400`.
+    pub fn servers(mut self, servers: impl Into<String>) -> Self {
+        self.servers = Some(servers.into());
+        self
+    }
+
+    /// What operators see this pod called: up to 128 bytes, not necessarily unique. By default the host's name.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// How long a cancelled call keeps its permit, so that the other side notices first. By default 100 ms.
+    pub fn cancel_linger(mut self, linger: Duration) -> Self {
+        self.cancel_linger = Some(linger);
+        self
+    }
+
+    /// A permit that is still held after between one and two times this is logged and counted, once. By default
+    /// two minutes.
+    pub fn long_hold(mut self, suspicious: Duration) -> Self {
+        self.long_hold = Some(suspicious);
+        self
+    }
+
+    /// Caps this client's own calls on a limit, over all its classes and keys, however many permits it could have.
+    pub fn local_cap(mut self, limit: impl Into<String>, max_concurrent: u32) -> Self {
+        self.local_caps.insert(limit.into(), max_concurrent);
+        self
+    }
+
+    /// Starts the client's thread, and returns at once.
+    pub fn build(self) -> Result<Client, ConfigError> {
+        let from_env =
+            || std::env::var_os("FLEETCAP_SERVER").map(|value| value.to_string_lossy().into_owned());
+        let servers = self.servers.clone().or_else(from_env).unwrap_or_else(|| DEFAULT_SERVER.into());
+        let servers = Address::parse_list(&servers).map_err(|problem| error("servers", problem))?;
+        self.start(Some(servers))
+    }
+
+    /// Makes a client that has no control plane. Its limits are its [local caps](Self::local_cap), and classes and
+    /// keys make no difference to them.
+    ///
+    /// ```
+    /// let client = fleetcap_sdk::Client::builder().local_cap("reports", 1).build_local()?;
+    /// let permit = client.bulkhead("reports").try_acquire()?;
+    /// assert!(client.bulkhead("reports").try_acquire().is_err());
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn build_local(self) -> Result<Client, ConfigError> {
+        self.start(None)
+    }
+
+    fn start(self, servers: Option<Vec<Address>>) -> Result<Client, ConfigError> {
+        let name = self.name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned());
+        if name.len() > MAX_POD_NAME_BYTES {
+            return Err(error(
+                "name",
+                format!("it is {} bytes long; use at most {MAX_POD_NAME_BYTES}", name.len()),
+            ));
+        }
+        for (limit, cap) in &self.local_caps {
+            limit.parse::<LimitName>().map_err(|problem| error("local_cap", problem))?;
+            if *cap > MAX_CONCURRENT {
+                return Err(error("local_cap", format!("{cap} is too large; use 0 to {MAX_CONCURRENT}")));
+            }
+        }
+        let long_hold = self.long_hold.unwrap_or(DEFAULT_LONG_HOLD);
+        if long_hold < MIN_LONG_HOLD {
+            return Err(error(
+                "long_hold",
+                format!("{long_hold:?} is too short; use at least {MIN_LONG_HOLD:?}"),
+            ));
+        }
+        let metrics = Metrics::new().map_err(|problem| error("metrics", problem))?;
+        let cancel_linger = self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER);
+
+        let (link, handle) = servers.map(|servers| Link::new(servers, name, cancel_linger)).unzip();
+        let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
+        let timers = Timers { runtime, cancel_linger };
+        Ok(Client::from_parts(
+            Parts { link: handle, timers, metrics, local_caps: self.local_caps, has_left },
+            long_hold,
+        ))
+    }
+}
+
+/// The runtime is made and dropped on the new thread, because tokio forbids dropping one inside another.
+fn start_thread(link: Option<Link>) -> std::io::Result<(runtime::Handle, watch::Receiver<bool>)> {
+    let (report_left, has_left) = watch::channel(false);
+    let (report_started, started) = mpsc::sync_channel(1);
+    std::thread::Builder::new().name("fleetcap-link".into()).spawn(move || {
+        match runtime::Builder::new_current_thread().enable_all().build() {
+            Err(problem) => drop(report_started.send(Err(problem))),
+            Ok(runtime) => runtime.block_on(async {
+                let _ = report_started.send(Ok(runtime::Handle::current()));
+                if let Some(link) = link {
+                    link.run().await;
+                }
+                report_left.send_replace(true);
+                report_left.closed().await;
+            }),
+        }
+    })?;
+    Ok((started.recv().map_err(std::io::Error::other)??, has_left))
+}
+
+pub(crate) fn error(setting: &str, problem: impl fmt::Display) -> ConfigError {
+    ConfigError(format!("{setting}: {problem}"))
+}

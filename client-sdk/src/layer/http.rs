@@ -1,0 +1,190 @@
+//! A layer for HTTP and gRPC.
+
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE, request::Parts};
+use http_body::Body;
+use tower::{BoxError, Layer, Service};
+
+use super::{
+    HttpBody,
+    body::{Supervision, drain},
+    replies, take_ready,
+};
+use crate::{Bulkhead, call::BoxFuture};
+
+const GRPC_TIMEOUT: &str = "grpc-timeout";
+/// gRPC allows eight digits.
+const MAX_TIMEOUT_VALUE: u128 = 99_999_999;
+
+type Select = Arc<dyn Fn(&Parts, Bulkhead) -> Bulkhead + Send + Sync>;
+
+/// Holds a permit from before the request's body is read until the response's body has ended or is dropped.
+///
+/// A refusal, a timeout or a lost lease becomes a response, which has the [`Refusal`](crate::Refusal) or the
+/// [`Abort`](crate::Abort) among its extensions. The bulkhead's timeout runs until the response's head, and then
+/// between chunks. A request whose content type is gRPC's is answered with a gRPC status, and its `grpc-timeout`
+/// is its deadline.
+///
+/// After `101 Switching Protocols` the permit is among the response's extensions, as an `Arc<Permit>`. Keep it for
+/// as long as the upgraded connection should count.
+#[derive(Clone)]
+pub struct HttpLayer {
+    bulkhead: Bulkhead,
+    select: Option<Select>,
+    finish_abandoned: Option<Duration>,
+    full_status: StatusCode,
+}
+
+/// The layer for tonic's servers and channels. It is the same one, since it knows a gRPC request when it sees it.
+pub type GrpcLayer = HttpLayer;
+
+/// What [`HttpLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct HttpService<S> {
+    inner: S,
+    layer: HttpLayer,
+}
+
+impl HttpLayer {
+    /// Requests have the bulkhead's class, queue and timeout. No header sets a class or a key.
+    pub fn new(bulkhead: Bulkhead) -> Self {
+        Self { bulkhead, select: None, finish_abandoned: None, full_status: StatusCode::TOO_MANY_REQUESTS }
+    }
+
+    /// Adjusts the bulkhead for each request: its class, key, wait or deadline.
+    ///
+    /// A caller that can choose its own class or key can take anyone's permits, so use what has been authenticated.
+    #[must_use]
+    pub fn select(self, select: impl Fn(&Parts, Bulkhead) -> Bulkhead + Send + Sync + 'static) -> Self {
+        Self { select: Some(Arc::new(select)), ..self }
+    }
+
+    /// Lets an abandoned call run on, as [`Bulkhead::run_detached`] does. What is left of its body is read and
+    /// thrown away.
+    #[must_use]
+    pub fn finish_abandoned(self, at_most: Duration) -> Self {
+        Self { finish_abandoned: Some(at_most), ..self }
+    }
+
+    /// The HTTP status for `full`, `queue_full` and `wait_timeout`. By default 429.
+    #[must_use]
+    pub fn full_status(self, full_status: StatusCode) -> Self {
+        Self { full_status, ..self }
+    }
+}
+
+impl<S> Layer<S> for HttpLayer {
+    type Service = HttpService<S>;
+
+    fn layer(&self, inner: S) -> HttpService<S> {
+        HttpService { inner, layer: self.clone() }
+    }
+}
+
+impl<S, RequestBody, ResponseBody> Service<Request<RequestBody>> for HttpService<S>
+where
+    S: Service<Request<RequestBody>, Response = Response<ResponseBody>, Future: Send + 'static>
+        + Clone
+        + Send
+        + 'static,
+    RequestBody: Send + 'static,
+    ResponseBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<HttpBody<ResponseBody>>;
+    type Error = S::Error;
+    type Future = BoxFuture<Result<Self::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
+        let (mut inner, mut bulkhead) = (take_ready(&mut self.inner), self.layer.bulkhead.clone());
+        let HttpLayer { finish_abandoned, full_status, .. } = self.layer;
+        let (mut head, body) = request.into_parts();
+        if let Some(select) = &self.layer.select {
+            bulkhead = select(&head, bulkhead);
+        }
+        let grpc = is_grpc(&head.headers);
+        let callers_deadline =
+            grpc.then(|| Instant::now().checked_add(grpc_timeout(&head.headers)?)).flatten();
+        bulkhead.deadline = bulkhead.deadline.into_iter().chain(callers_deadline).min();
+
+        Box::pin(async move {
+            let send = move || {
+                // The time spent waiting is no longer the next hop's to use.
+                let left =
+                    callers_deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+                if let Some(value) = left.and_then(timeout_value) {
+                    head.headers.insert(GRPC_TIMEOUT, value);
+                }
+                inner.call(Request::from_parts(head, body))
+            };
+            let use_up = |response: Result<Response<ResponseBody>, _>| {
+                drain(response.ok().map(|it| Box::pin(it.into_body())))
+            };
+            let (response, call) = match bulkhead.start(finish_abandoned, send, use_up).await {
+                Ok(started) => started,
+                Err(error) => return Ok(replies::for_error(error, grpc, full_status).map(HttpBody::fixed)),
+            };
+            match response {
+                Ok(mut response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                    response.extensions_mut().insert(Arc::new(call.complete()));
+                    Ok(response.map(|_| HttpBody::fixed(Bytes::new())))
+                }
+                Ok(response) => Ok(response.map(|body| {
+                    HttpBody::supervised(body, call, Supervision { bulkhead, finish_abandoned, grpc })
+                })),
+                // The request may have been sent, and its connection only just closed.
+                Err(error) => {
+                    call.complete_with_linger();
+                    Err(error)
+                }
+            }
+        })
+    }
+}
+
+/// Not gRPC-Web, whose trailers travel in the body.
+fn is_grpc(headers: &HeaderMap) -> bool {
+    let subtype =
+        headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    matches!(subtype, Some([] | [b'+' | b';', ..]))
+}
+
+/// A malformed one is left for the other side to refuse.
+fn grpc_timeout(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(GRPC_TIMEOUT)?.to_str().ok()?;
+    let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3_600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(digits.parse().ok()?)
+}
+
+/// `None` for a timeout so long that the wait makes no difference to it.
+fn timeout_value(left: Duration) -> Option<HeaderValue> {
+    let (value, unit) = [(left.as_micros(), 'u'), (left.as_millis(), 'm')]
+        .into_iter()
+        .find(|(value, _)| *value <= MAX_TIMEOUT_VALUE)?;
+    format!("{}{unit}", value.max(1)).try_into().ok()
+}
+
+impl fmt::Debug for HttpLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpLayer").field("bulkhead", &self.bulkhead).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,18 @@
+//! tower middleware, for outbound and inbound services alike.
+//!
+//! None of it takes a permit in `poll_ready`, so a service that is ready and never called holds nothing. The inner
+//! service must be `Clone`; put tower's `Buffer` around one that is not.
+
+mod body;
+mod generic;
+mod http;
+mod replies;
+
+pub use body::HttpBody;
+pub use generic::{BulkheadLayer, BulkheadService};
+pub use http::{GrpcLayer, HttpLayer, HttpService};
+
+/// The inner service that was polled ready, with a clone left in its place.
+fn take_ready<S: Clone>(inner: &mut S) -> S {
+    std::mem::replace(inner, inner.clone())
+}

@@ -1,0 +1,92 @@
+//! What callers are told of a refusal or an abort, over HTTP and over gRPC.
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+
+use crate::{Abort, Reason, RunError};
+
+const INVALID_ARGUMENT: u16 = 3;
+const DEADLINE_EXCEEDED: u16 = 4;
+const RESOURCE_EXHAUSTED: u16 = 8;
+const INTERNAL: u16 = 13;
+const UNAVAILABLE: u16 = 14;
+
+struct Verdict {
+    status: StatusCode,
+    grpc_code: u16,
+    retry_helps: bool,
+}
+
+fn verdict(error: &RunError, full_status: StatusCode) -> Verdict {
+    let (status, grpc_code, retry_helps) = match error {
+        RunError::Refused(refusal) => match refusal.reason() {
+            Reason::Full | Reason::QueueFull | Reason::WaitTimeout => (full_status, RESOURCE_EXHAUSTED, true),
+            Reason::Deadline => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, false),
+            Reason::NoLease | Reason::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, true),
+            Reason::InvalidKey => (StatusCode::BAD_REQUEST, INVALID_ARGUMENT, false),
+            Reason::UnknownLimit | Reason::UnknownClass | Reason::Unauthorized => {
+                (StatusCode::INTERNAL_SERVER_ERROR, INTERNAL, false)
+            }
+        },
+        // The call was made, so whether to make it again is not for us to suggest.
+        RunError::Aborted(Abort::TimedOut) => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, false),
+        RunError::Aborted(Abort::LeaseLost) => (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, false),
+    };
+    Verdict { status, grpc_code, retry_helps }
+}
+
+/// The header that marks it, and its word.
+fn marker(error: &RunError) -> (HeaderName, &'static str) {
+    match error {
+        RunError::Refused(refusal) => {
+            (HeaderName::from_static("fleetcap-rejected"), refusal.reason().as_str())
+        }
+        RunError::Aborted(abort) => (HeaderName::from_static("fleetcap-aborted"), abort.as_str()),
+    }
+}
+
+pub fn for_error(error: RunError, grpc: bool, full_status: StatusCode) -> Response<Bytes> {
+    let (Verdict { status, retry_helps, .. }, (header, reason)) =
+        (verdict(&error, full_status), marker(&error));
+    let mut response = Response::new(Bytes::new());
+    if grpc {
+        *response.headers_mut() = grpc_status(&error);
+    } else {
+        let title = status.canonical_reason().unwrap_or(reason);
+        let problem = serde_json::json!({ "title": title, "status": status.as_u16(), "detail": error.to_string(), "reason": reason });
+        (*response.status_mut(), *response.body_mut()) = (status, format!("{problem}\n").into());
+        response.headers_mut().insert(header, HeaderValue::from_static(reason));
+    }
+    let content_type = if grpc { "application/grpc" } else { "application/problem+json" };
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().extend(retry_helps.then_some((RETRY_AFTER, HeaderValue::from_static("1"))));
+    match error {
+        RunError::Refused(refusal) => drop(response.extensions_mut().insert(refusal)),
+        RunError::Aborted(abort) => drop(response.extensions_mut().insert(abort)),
+    }
+    response
+}
+
+/// Trailers, or the headers of a response that has nothing else.
+pub fn grpc_status(error: &RunError) -> HeaderMap {
+    let (header, reason) = marker(error);
+    // Only our own words, which need no percent-encoding.
+    let message = match error {
+        RunError::Refused(refusal) => {
+            format!("the limit refused the call ({reason}): {}", refusal.reason().explanation())
+        }
+        RunError::Aborted(abort) => abort.to_string(),
+    };
+    let code = verdict(error, StatusCode::OK).grpc_code;
+    let mut headers = HeaderMap::from_iter([
+        (header, HeaderValue::from_static(reason)),
+        (HeaderName::from_static("grpc-status"), code.into()),
+    ]);
+    headers.extend(
+        message.try_into().map(|message: HeaderValue| (HeaderName::from_static("grpc-message"), message)),
+    );
+    headers
+}

@@ -1,0 +1,210 @@
+//! The sums that a slot's count belongs to: its limit's, its class's and its key's. A grant must pass them all.
+//!
+//! Reservations are floors. What a class lacks of its floor is withheld from every other.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use fleetcap_proto::{SlotName, internal::LimitRecord};
+
+use super::{Source, sum::Sum};
+use crate::state::caps;
+
+#[derive(Debug, Default)]
+pub struct Sums {
+    settings: LimitRecord,
+    enforced: bool,
+    total: Sum,
+    /// Those that are defined, and any other that has accounts.
+    classes: BTreeMap<Arc<str>, Class>,
+    /// Only those that have accounts.
+    keys: BTreeMap<Arc<str>, Key>,
+    keys_over_cap: usize,
+}
+
+#[derive(Debug, Default)]
+struct Class {
+    sum: Sum,
+    accounts: usize,
+    terms: ClassTerms,
+    /// How much of its reservation policy expects it to use, and so does not lend.
+    expected: u32,
+}
+
+/// A class's settings, scaled down if the cap has been lowered under the reservations.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClassTerms {
+    pub reserved: u32,
+    /// What is reserved and not lendable.
+    pub floor: u32,
+    pub max: u32,
+    pub share: u32,
+}
+
+#[derive(Debug)]
+struct Key {
+    sum: Sum,
+    accounts: usize,
+}
+
+impl Class {
+    fn lacks(&self, floor: u32) -> u32 {
+        u64::from(floor).saturating_sub(self.sum.counted()) as u32
+    }
+
+    fn kept(&self) -> u32 {
+        self.expected.clamp(self.terms.floor, self.terms.reserved)
+    }
+}
+
+impl Sums {
+    pub fn configure(&mut self, settings: &LimitRecord, enforced: bool) {
+        (self.settings, self.enforced) = (settings.clone(), enforced);
+        self.total.set_cap(settings.max_concurrent, enforced);
+        self.classes.retain(|name, class| class.accounts > 0 || settings.classes.contains_key(&**name));
+        for name in settings.classes.keys() {
+            self.classes.entry(name.as_str().into()).or_default();
+        }
+        for (name, class) in &mut self.classes {
+            class.terms = terms_of(settings, name);
+            class.sum.set_cap(class.terms.max, enforced);
+        }
+        self.keys.iter_mut().for_each(|(name, key)| key.sum.set_cap(caps::key_cap(settings, name), enforced));
+        self.keys_over_cap = self.keys.values().filter(|key| !key.sum.fits()).count();
+    }
+
+    pub fn add_account(&mut self, name: &SlotName) {
+        let class = self.classes.entry(name.class.clone()).or_insert_with(|| {
+            let terms = terms_of(&self.settings, &name.class);
+            Class { sum: Sum::new(terms.max, self.enforced), terms, ..Class::default() }
+        });
+        class.accounts += 1;
+        if name.has_key() {
+            let new = || Key {
+                sum: Sum::new(caps::key_cap(&self.settings, &name.key), self.enforced),
+                accounts: 0,
+            };
+            self.keys.entry(name.key.clone()).or_insert_with(new).accounts += 1;
+        }
+    }
+
+    /// Its count must have been taken out of the sums.
+    pub fn remove_account(&mut self, name: &SlotName) {
+        let class = self.classes.get_mut(&name.class).expect("every account has its class");
+        class.accounts -= 1;
+        if class.accounts == 0 && !self.settings.classes.contains_key(&*name.class) {
+            self.classes.remove(&name.class);
+        }
+        if let Some(key) = self.keys.get_mut(&name.key) {
+            key.accounts -= 1;
+            if key.accounts == 0 {
+                self.keys.remove(&name.key);
+            }
+        }
+    }
+
+    /// Does the same to each sum that the slot belongs to.
+    pub fn change(&mut self, name: &SlotName, change: impl Fn(&mut Sum)) {
+        change(&mut self.total);
+        change(&mut self.classes.get_mut(&name.class).expect("every account has its class").sum);
+        if let Some(Key { sum, .. }) = self.keys.get_mut(&name.key) {
+            self.keys_over_cap -= usize::from(!sum.fits());
+            change(sum);
+            self.keys_over_cap += usize::from(!sum.fits());
+        }
+    }
+
+    pub fn expect_use(&mut self, class: &str, permits: u32) {
+        if let Some(class) = self.classes.get_mut(class) {
+            class.expected = permits;
+        }
+    }
+
+    /// How many permits a slot can be granted now.
+    pub fn free_for(&self, name: &SlotName) -> u32 {
+        self.offered_to(&name.class).min(self.free_in_class(&name.class)).min(self.free_in_key(&name.key))
+    }
+
+    /// What the limit has free, less what is withheld for other classes.
+    pub fn offered_to(&self, class: &str) -> u32 {
+        let (mut own, mut others) = ([0; 2], [0; 2]);
+        for (name, each) in self.classes.iter().filter(|(_, each)| each.terms.reserved > 0) {
+            let lacking = if **name == *class { &mut own } else { &mut others };
+            *lacking = [lacking[0] + each.lacks(each.terms.floor), lacking[1] + each.lacks(each.kept())];
+        }
+        // When there is too little for all of them, floors come before what is only expected to be used.
+        let free = self.total.free();
+        free.saturating_sub(others[1]).max(own[1].min(free.saturating_sub(others[0]))).max(own[0].min(free))
+    }
+
+    pub fn free_in_class(&self, class: &str) -> u32 {
+        self.classes.get(class).map_or(0, |class| class.sum.free())
+    }
+
+    pub fn free_in_key(&self, key: &str) -> u32 {
+        self.keys.get(key).map_or(caps::UNCAPPED, |key| key.sum.free())
+    }
+
+    pub fn source_of(&self, permits: u32) -> Source {
+        self.total.source_of(permits)
+    }
+
+    pub fn total(&self) -> &Sum {
+        &self.total
+    }
+
+    /// The most that a slot could ever be granted.
+    pub fn cap_for(&self, name: &SlotName) -> u32 {
+        self.total.cap().min(self.class_terms(&name.class).max).min(self.key_cap(&name.key))
+    }
+
+    pub fn class_terms(&self, class: &str) -> ClassTerms {
+        self.classes.get(class).map_or_else(|| terms_of(&self.settings, class), |class| class.terms)
+    }
+
+    pub fn key_cap(&self, key: &str) -> u32 {
+        self.keys.get(key).map_or(caps::UNCAPPED, |key| key.sum.cap())
+    }
+
+    /// Those that are defined, and any other that has accounts.
+    pub fn class_names(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.classes.keys()
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.len()
+    }
+
+    /// How many of its permits a class could give up for others to have.
+    pub fn lendable_by(&self, class: &str) -> u64 {
+        self.classes.get(class).map_or(0, |class| class.sum.counted().saturating_sub(class.kept().into()))
+    }
+
+    /// How many must come back for the attached counts, and all that is withheld, to fit the cap.
+    pub fn excess(&self) -> u64 {
+        self.total.excess(self.classes.values().map(|class| u64::from(class.lacks(class.kept()))).sum())
+    }
+
+    pub fn excess_of_class(&self, class: &str) -> u64 {
+        self.classes.get(class).map_or(0, |class| class.sum.excess(0))
+    }
+
+    pub fn excess_of_key(&self, key: &str) -> u64 {
+        self.keys.get(key).map_or(0, |key| key.sum.excess(0))
+    }
+
+    pub fn all_fit(&self) -> bool {
+        self.total.fits() && self.keys_over_cap == 0 && self.classes.values().all(|class| class.sum.fits())
+    }
+}
+
+fn terms_of(settings: &LimitRecord, class: &str) -> ClassTerms {
+    let (cap, all) = (u64::from(settings.max_concurrent), caps::total_reserved(settings));
+    let scaled = |permits: u32| if all > cap { (u64::from(permits) * cap / all) as u32 } else { permits };
+    let record = settings.classes.get(class).copied().unwrap_or_default();
+    ClassTerms {
+        reserved: scaled(record.reserved),
+        floor: scaled(record.reserved.saturating_sub(record.lendable)),
+        max: caps::class_cap(settings, class),
+        share: record.share.max(1),
+    }
+}

@@ -1,0 +1,84 @@
+//! Observe mode, and the sizing that it is for.
+
+use fleetcap_proto::internal::SetLimit;
+use fleetcap_tests::{
+    arrivals::CallLength,
+    sim::{Load, Patience, World, millis, secs},
+};
+
+use crate::idle_fleet;
+
+fn observe(observe: bool) -> SetLimit {
+    SetLimit { observe: Some(observe), ..Default::default() }
+}
+
+fn refusals(world: &World) -> u64 {
+    world.pods.iter().map(|pod| pod.bulkheads[0].outcomes.refusals()).sum()
+}
+
+#[test]
+fn twenty_calls_on_a_limit_of_five_all_run_at_once_and_fifteen_are_reported() {
+    let mut world = idle_fleet(5, observe(true), 2);
+    world.offer(0, 0, 20, secs(5), Patience::Borrow);
+    world.expect("every call", millis(0), |world| world.in_flight(0) == 20);
+    world.run_for(millis(4_500));
+    let limit = world.view(0).unwrap();
+    assert_eq!((limit.would_refuse(), limit.refused(), limit.in_flight(), limit.demand()), (15, 0, 20, 20));
+    assert_eq!((limit.enforced(), limit.promised), (false, None));
+}
+
+#[test]
+fn what_would_be_refused_is_about_what_enforcing_does_refuse() {
+    let [observed, enforced] = [true, false].map(|observing| {
+        let mut world = idle_fleet(20, observe(observing), 5);
+        (0..5).for_each(|pod| world.set_load(pod, 0, Load::steady(5.0)));
+        world.run_for(secs(60));
+        let limit = world.view(0).unwrap();
+        assert_eq!(refusals(&world) == 0, observing);
+        (limit.would_refuse() + limit.refused()) as f64
+    });
+    assert!((0.85..1.15).contains(&(observed / enforced)), "{observed} and {enforced}");
+}
+
+#[test]
+fn enforcing_is_reported_only_once_the_excess_has_drained_and_every_pod_has_heard_or_expired() {
+    let mut world = idle_fleet(5, observe(true), 2);
+    world.offer(0, 0, 20, secs(5), Patience::Borrow);
+    world.run_for(secs(1));
+    world.set(0, observe(false));
+    let took = world.expect("the drain", secs(7), |world| world.view(0).unwrap().enforced());
+    assert!(took > secs(3));
+
+    world.set(0, observe(true));
+    world.set_load(1, 0, Load::steady(30.0));
+    world.run_for(secs(1));
+    world.cut_pod(1, secs(1_000));
+    world.set(0, observe(false));
+    let took = world.expect("the expiry", secs(16), |world| world.view(0).unwrap().enforced());
+    assert!(took > secs(13) && refusals(&world) == 0, "a pod last told to observe admits through an outage");
+}
+
+#[test]
+fn advice_is_the_peak_rate_times_the_p95_with_headroom_and_warns_of_calls_that_outlast_grace() {
+    let mut world = idle_fleet(5, observe(true), 4);
+    assert!(world.advice(0).suggested.is_none() && world.advice(0).warnings[0].contains("no call has ended"));
+    // 25 calls a second each, whose p95 is three times their mean of 0.2 s.
+    let load = Load { length: CallLength::Exponential(millis(200)), ..Load::steady(5.0) };
+    (0..4).for_each(|pod| world.set_load(pod, 0, load));
+    world.run_for(secs(120));
+    let advice = world.advice(0);
+    let p95 = std::time::Duration::try_from(advice.hold_p95.unwrap()).unwrap().as_secs_f64();
+    assert!(
+        (95.0..105.0).contains(&advice.mean_rate()) && (100.0..120.0).contains(&advice.peak_rate()),
+        "{advice:?}"
+    );
+    assert!(
+        (0.57..0.68).contains(&p95) && (118..=122).contains(&advice.window.unwrap().seconds),
+        "{advice:?}"
+    );
+    assert!((75..100).contains(&advice.suggested()) && advice.warnings.is_empty(), "{advice:?}");
+
+    world.offer(0, 0, 1, secs(8), Patience::Borrow);
+    world.run_for(secs(11));
+    assert!(world.advice(0).warnings[0].contains("grace is 5s"));
+}
