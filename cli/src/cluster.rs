@@ -5,7 +5,7 @@ use fleetcap_proto::v1::{
 };
 
 use crate::{
-    connection::{ClientArgs, connect, explain},
+    connection::{ClientArgs, explain},
     output::{printable, table},
 };
 
@@ -24,7 +24,7 @@ enum Command {
 }
 
 pub async fn run(Args { command: Command::Status, client }: Args) -> anyhow::Result<()> {
-    let mut service = ClusterServiceClient::new(connect(&client.server).await?);
+    let mut service = ClusterServiceClient::new(client.server.connect().await?);
     let response = service.get_status(GetStatusRequest {}).await.map_err(explain)?;
     client.output.print(response.get_ref(), describe)
 }

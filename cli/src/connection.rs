@@ -4,6 +4,7 @@ use std::{error::Error, time::Duration};
 
 use anyhow::{anyhow, bail};
 use fleetcap_proto::Address;
+use fleetcap_sdk::{Client, ClientBuilder};
 use tokio::{task::JoinSet, time::timeout};
 use tonic::{Status, transport::Channel};
 use tonic_health::pb::{
@@ -19,13 +20,36 @@ const CALL_PATIENCE: Duration = Duration::from_secs(10);
 /// The flags that every client command takes.
 #[derive(clap::Args)]
 pub struct ClientArgs {
-    /// Any node, or several with commas between them
-    #[arg(long, global = true, env = "FLEETCAP_SERVER", value_name = "HOST:PORT", value_delimiter = ',')]
-    #[arg(default_value = "127.0.0.1:7400")]
-    pub server: Vec<Address>,
+    #[command(flatten)]
+    pub server: ServerArgs,
     /// json gives what grpcurl prints
     #[arg(long, global = true, value_name = "FORMAT", default_value = "table")]
     pub output: Format,
+}
+
+/// How to reach the control plane.
+#[derive(Clone, clap::Args)]
+pub struct ServerArgs {
+    /// Any node, or several with commas between them
+    #[arg(long, global = true, env = "FLEETCAP_SERVER", value_name = "HOST:PORT", value_delimiter = ',')]
+    #[arg(default_value = "127.0.0.1:7400")]
+    server: Vec<Address>,
+}
+
+impl ServerArgs {
+    pub fn at(server: Vec<Address>) -> Self {
+        Self { server }
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Channel> {
+        connect(&self.server).await
+    }
+
+    pub fn sdk(&self, pod: Option<String>) -> ClientBuilder {
+        let builder =
+            Client::builder().servers(self.server.iter().map(Address::as_str).collect::<Vec<_>>().join(","));
+        pod.into_iter().fold(builder, ClientBuilder::name)
+    }
 }
 
 /// The first node to say that it is ready or, if none does, any that answers.

@@ -6,7 +6,7 @@ use fleetcap_proto::{
 };
 
 use crate::{
-    connection::{ClientArgs, connect, explain},
+    connection::{ClientArgs, explain},
     output::{seconds, table, to_std},
 };
 
@@ -36,7 +36,7 @@ enum Command {
 }
 
 pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
-    let mut service = LeaseServiceClient::new(connect(&server).await?);
+    let mut service = LeaseServiceClient::new(server.connect().await?);
     match command {
         Command::List { limit } => {
             let limit = limit.map(|name| name.to_string()).unwrap_or_default();

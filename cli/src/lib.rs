@@ -1,17 +1,22 @@
 //! The `fleetcap` command line. Internal to fleetcap: the Rust API on offer is `fleetcap-sdk`.
 #![doc(hidden)]
 
+mod agent;
 mod cluster;
 pub mod connection;
 pub mod demo;
 mod lease;
 mod limit;
+mod logging;
 mod output;
+mod run;
 mod serve;
 mod signals;
+mod values;
 mod watch;
+mod yaml;
 
-use std::{io, process::ExitCode};
+use std::{ffi::OsString, io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
 
@@ -27,6 +32,10 @@ struct Cli {
 enum Command {
     /// Run a node of the control plane
     Serve(serve::Args),
+    /// Run a sidecar: a proxy, or a permit API, for programs in any language
+    Agent(Box<agent::Args>),
+    /// Run a command under a permit
+    Run(run::Args),
     /// Scale a real fleet on this machine, and count the calls that a mock vendor sees
     Demo,
     /// Set, read and delete limits
@@ -40,11 +49,20 @@ enum Command {
     /// One of the demo's pods. Not a stable interface.
     #[command(hide = true)]
     DemoPod(demo::pod::Args),
+    /// Started by `run`. Not a stable interface.
+    #[command(hide = true)]
+    RunGuard,
+    /// Started by `run`. Not a stable interface.
+    #[command(hide = true)]
+    RunExec {
+        #[arg(required = true)]
+        command: Vec<OsString>,
+    },
 }
 
 pub fn main() -> ExitCode {
     match run(Cli::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         // The reader, such as `head`, has all that it wants.
         Err(error)
             if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) =>
@@ -58,7 +76,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
     let runtime = match command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -68,6 +86,10 @@ fn run(command: Command) -> anyhow::Result<()> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Serve(args) => serve::run(args).await,
+            Command::Agent(args) => agent::run(*args).await,
+            Command::Run(args) => return run::run(args).await,
+            Command::RunGuard => run::helpers::guard(),
+            Command::RunExec { command } => return Ok(run::helpers::exec(&command)),
             Command::Demo => demo::run().await,
             Command::Limit(args) => limit::run(args).await,
             Command::Lease(args) => lease::run(args).await,
@@ -75,6 +97,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Cluster(args) => cluster::run(args).await,
             Command::DemoPod(args) => demo::pod::run(args).await,
         }
+        .map(|()| ExitCode::SUCCESS)
     });
     // A name look-up that hangs must not hold up the exit.
     runtime.shutdown_background();

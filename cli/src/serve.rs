@@ -1,16 +1,14 @@
 //! `fleetcap serve`.
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use fleetcap_control_plane::{founding::Peer, server};
 use fleetcap_proto::{Address, BadName, LimitName};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, prelude::*};
+
+use crate::logging::{self, LogFormat};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -50,15 +48,11 @@ pub struct Args {
     log_level: LevelFilter,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
-}
-
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let stop = crate::signals::stop_requested()?;
-    start_logging(args.log_format, args.log_level);
+    // Libraries speak only of trouble, unless everything is asked for.
+    let libraries = if args.log_level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::WARN };
+    logging::start(args.log_format, args.log_level, libraries);
     raise_open_file_limit();
     let Args { node_id, listen, http_listen, data_dir, peer: peers, allow_unauthenticated, .. } = args;
     let config = server::Config { node_id, listen, http_listen, data_dir, peers, allow_unauthenticated };
@@ -71,19 +65,6 @@ pub fn raise_open_file_limit() {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!(%error, "cannot raise the limit on open files");
     }
-}
-
-fn start_logging(format: LogFormat, level: LevelFilter) {
-    // Libraries speak only of trouble, unless everything is asked for.
-    let libraries =
-        if level == LevelFilter::TRACE { LevelFilter::DEBUG } else { level.min(LevelFilter::WARN) };
-    let filter = Targets::new().with_target("fleetcap", level).with_default(libraries);
-    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-    let layer = match format {
-        LogFormat::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => layer.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(layer).with(filter).init();
 }
 
 /// Nodes are named by the same rule as limits.

@@ -20,7 +20,7 @@ use tokio::{
 
 pub use crate::serve::raise_open_file_limit;
 use crate::{
-    connection::{connect, explain},
+    connection::{ServerArgs, connect, explain},
     output::table,
     watch::{Picture, Screen, Update, follow},
 };
@@ -74,7 +74,7 @@ impl Demo {
             .set_limit(request)
             .await
             .map_err(explain)?;
-        let updates = follow(self.cluster.addresses(), None);
+        let updates = follow(ServerArgs::at(self.cluster.addresses()), None);
         let mut display = Display { updates, picture: Picture::new(None), screen: Screen::new() };
 
         self.scale(2, None).await?;

@@ -11,7 +11,7 @@ use fleetcap_proto::{
 
 pub use tables::{parts_tables, state};
 
-use crate::connection::{ClientArgs, connect, explain};
+use crate::connection::{ClientArgs, explain};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +41,7 @@ enum Command {
 }
 
 pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
-    let mut service = LimitServiceClient::new(connect(&server).await?);
+    let mut service = LimitServiceClient::new(server.connect().await?);
     match command {
         Command::Set(args) => {
             let response = service.set_limit(args.into_request()?).await.map_err(explain)?;

@@ -9,6 +9,8 @@ use fleetcap_proto::{
     v1::{Class, SetLimitRequest},
 };
 
+use crate::values::Time;
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   fleetcap limit set fraud-vendor --max-concurrent 50 --per-key-max 10 --key-overrides big-customer=20
@@ -77,9 +79,7 @@ fn calls() -> clap::builder::RangedI64ValueParser<u32> {
 }
 
 fn parse_duration(text: &str) -> anyhow::Result<prost_types::Duration> {
-    Ok(humantime::parse_duration(text)
-        .context("use a number with a unit, such as 10s or 500ms")?
-        .try_into()?)
+    Ok(text.parse::<Time>()?.0.try_into()?)
 }
 
 fn parse_class(text: &str) -> anyhow::Result<Class> {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use fleetcap_proto::{
-    Address, LimitName,
+    LimitName,
     v1::{WatchLimitsRequest, WatchLimitsResponse, limit_service_client::LimitServiceClient},
 };
 use tokio::{sync::mpsc, time::sleep};
@@ -19,7 +19,7 @@ pub use picture::Picture;
 pub use screen::Screen;
 
 use crate::{
-    connection::{ClientArgs, connect, explain},
+    connection::{ClientArgs, ServerArgs, explain},
     output::{Format, printable, reflect},
 };
 
@@ -46,7 +46,7 @@ pub enum Update {
 pub async fn run(Args { name, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
     let mut stop = std::pin::pin!(crate::signals::stop_requested()?);
     // A mistyped address should fail now; a later outage is sat out.
-    connect(&server).await?;
+    server.connect().await?;
     let mut picture = Picture::new(name.clone());
     let mut updates = follow(server, name);
     let mut screen = Screen::new();
@@ -72,7 +72,7 @@ pub async fn run(Args { name, client: ClientArgs { server, output } }: Args) -> 
 }
 
 /// Watches through failovers, until the receiver is dropped.
-pub fn follow(servers: Vec<Address>, name: Option<LimitName>) -> mpsc::Receiver<Update> {
+pub fn follow(servers: ServerArgs, name: Option<LimitName>) -> mpsc::Receiver<Update> {
     let (updates, receiver) = mpsc::channel(1);
     let request = WatchLimitsRequest { name: name.map(|name| name.to_string()).unwrap_or_default() };
     tokio::spawn(async move {
@@ -89,12 +89,12 @@ pub fn follow(servers: Vec<Address>, name: Option<LimitName>) -> mpsc::Receiver<
 }
 
 async fn watch_once(
-    servers: &[Address],
+    servers: &ServerArgs,
     request: WatchLimitsRequest,
     updates: &mpsc::Sender<Update>,
     interruption_said: &mut bool,
 ) -> anyhow::Result<Infallible> {
-    let mut service = LimitServiceClient::new(connect(servers).await?);
+    let mut service = LimitServiceClient::new(servers.connect().await?);
     let mut batches = service.watch_limits(request).await.map_err(explain)?.into_inner();
     let mut first = true;
     while let Some(batch) = batches.message().await.map_err(explain)? {

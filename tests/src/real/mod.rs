@@ -1,7 +1,9 @@
 //! A fleet of real processes on loopback.
 
 pub mod chaos;
+pub mod pki;
 pub mod proxy;
+pub mod sidecar;
 pub mod web;
 
 use std::{

@@ -98,8 +98,12 @@ impl WebVendor {
             call.1 = true;
             "done"
         };
-        let held = async |State(vendor)| {
-            Counted::new(vendor).finish_when_open().await;
+        // hyper notices that a caller has gone in the middle of an upload only if the upload is read.
+        let held = async |State(vendor), upload: Body| {
+            let call = Counted::new(vendor);
+            if upload.collect().await.is_ok() {
+                call.finish_when_open().await;
+            }
             "done"
         };
         let stream = async |State(vendor)| {

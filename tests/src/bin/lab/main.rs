@@ -8,6 +8,7 @@ mod failover;
 mod keys;
 mod limiters;
 mod policy;
+mod proxies;
 mod reactions;
 mod replay;
 mod scale;
@@ -43,6 +44,11 @@ enum Lab {
     Scale,
     /// Pass a million keys through a limit that has ten thousand active ones, and watch memory
     Keys,
+    /// Compare the sidecar with nginx and HAProxy
+    Proxies {
+        /// A release build of `fleetcap`
+        program: PathBuf,
+    },
     /// Run the pooling workloads in the simulator
     Policy,
     /// Write to a data directory until killed, for the storage tests
@@ -73,6 +79,7 @@ fn main() -> ExitCode {
         Lab::Reactions => runtime.block_on(reactions::run()),
         Lab::Scale => runtime.block_on(scale::run()),
         Lab::Keys => runtime.block_on(keys::run()),
+        Lab::Proxies { program } => runtime.block_on(proxies::run(&program)),
         Lab::Policy => policy::run(),
         Lab::WriteLog { dir, seed } => storage::write_log(&dir, seed),
     }

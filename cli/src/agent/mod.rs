@@ -1,0 +1,192 @@
+//! `fleetcap agent`.
+
+mod route;
+
+use std::{
+    num::NonZero,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use fleetcap_sidecar::{Config, Route};
+use rustix::process::Signal;
+use serde_saphyr::Spanned;
+use tracing::level_filters::LevelFilter;
+
+use crate::{
+    connection::ServerArgs,
+    logging::{self, LogFormat},
+    signals::{Signals, stop_requested},
+    values::{Listen, Time},
+    yaml::{self, parsed},
+};
+
+const DEFAULT_ADMIN_LISTEN: ([u8; 4], u16) = ([127, 0, 0, 1], 7403);
+const DEFAULT_DRAIN: Duration = Duration::from_secs(5);
+const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
+const DEFAULT_HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_MAX_CONNECTIONS: u32 = 10_000;
+const MAX_ROUTES: usize = 100;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  fleetcap agent --limit fraud-vendor --upstream https://api.example.com
+  fleetcap agent --limit inventory-db --permits --max-wait 5s
+  fleetcap agent --config agent.yaml")]
+pub struct Args {
+    /// A YAML file with many routes. Flags override its other settings
+    #[arg(long, env = "FLEETCAP_AGENT_CONFIG", value_name = "FILE", conflicts_with = "route")]
+    config: Option<PathBuf>,
+    /// Check the settings, print the routes, and exit
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    settings: Settings,
+    /// How to write logs to standard error
+    #[arg(long, env = "FLEETCAP_AGENT_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// error, warn, info, debug or trace
+    #[arg(long, env = "FLEETCAP_AGENT_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+    #[command(flatten)]
+    route: route::Settings,
+}
+
+#[derive(Default, clap::Args, serde::Deserialize)]
+#[group(skip)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    /// What operators see this pod called [default: the host's name]
+    #[arg(long, env = "FLEETCAP_AGENT_NAME", value_name = "POD")]
+    #[serde(default, deserialize_with = "parsed")]
+    name: Option<String>,
+    /// Where to serve /healthz, /readyz and /metrics [default: 127.0.0.1:7403]
+    #[arg(long, env = "FLEETCAP_AGENT_ADMIN_LISTEN", value_name = "HOST:PORT")]
+    #[serde(default, deserialize_with = "parsed", alias = "admin-listen", alias = "adminListen")]
+    admin_listen: Option<Listen>,
+    /// How long calls are still served after SIGTERM [default: 5s]
+    #[arg(long, env = "FLEETCAP_AGENT_DRAIN", value_name = "DURATION")]
+    #[serde(default, deserialize_with = "parsed")]
+    drain: Option<Time>,
+    /// How long a cancelled call keeps its permit [default: 100ms]
+    #[arg(long, env = "FLEETCAP_AGENT_CANCEL_LINGER", value_name = "DURATION")]
+    #[serde(default, deserialize_with = "parsed", alias = "cancel-linger", alias = "cancelLinger")]
+    cancel_linger: Option<Time>,
+    /// How long a connection may take over a request's head, or sit idle [default: 30s]
+    #[arg(long, env = "FLEETCAP_AGENT_HEAD_TIMEOUT", value_name = "DURATION")]
+    #[serde(default, deserialize_with = "parsed", alias = "head-timeout", alias = "headTimeout")]
+    head_timeout: Option<Time>,
+    /// Connections from callers, over all routes [default: 10000]
+    #[arg(long, env = "FLEETCAP_AGENT_MAX_CONNECTIONS", value_name = "COUNT")]
+    #[serde(default, deserialize_with = "parsed", alias = "max-connections", alias = "maxConnections")]
+    max_connections: Option<NonZero<u32>>,
+    /// Take calls from beyond loopback, although whoever can connect can then use the routes
+    #[arg(long, env = "FLEETCAP_AGENT_ALLOW_UNAUTHENTICATED", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL", hide_possible_values = true)]
+    #[serde(default, alias = "allow-unauthenticated", alias = "allowUnauthenticated")]
+    allow_unauthenticated: Option<bool>,
+    #[arg(skip)]
+    routes: Vec<Spanned<route::Settings>>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (flags, stop) = (args.settings, stop_requested()?);
+    let mut file: Settings = args.config.as_deref().map(yaml::read).transpose()?.unwrap_or_default();
+    let exposed = flags.allow_unauthenticated.or(file.allow_unauthenticated).unwrap_or(false);
+    let mut routes = Vec::new();
+    match &args.config {
+        None => add_route(&mut routes, args.route, Path::new(""), exposed)?,
+        Some(path) => {
+            ensure!(
+                (1..=MAX_ROUTES).contains(&file.routes.len()),
+                "{}: routes: give 1 to {MAX_ROUTES}",
+                path.display()
+            );
+            for (index, route) in std::mem::take(&mut file.routes).into_iter().enumerate() {
+                let place = format!("{}: routes[{index}]", yaml::place_of(path, &route));
+                add_route(&mut routes, route.value, path.parent().unwrap_or(path), exposed).context(place)?;
+            }
+        }
+    }
+    let time =
+        |flag: Option<Time>, in_file: Option<Time>, default| flag.or(in_file).map_or(default, |time| time.0);
+    let head_timeout = time(flags.head_timeout, file.head_timeout, DEFAULT_HEAD_TIMEOUT);
+    ensure!(!head_timeout.is_zero(), "head_timeout: use a time above zero");
+    if args.check {
+        return describe(&routes);
+    }
+
+    // The HTTP libraries would log callers' headers and queries.
+    logging::start(args.log_format, args.log_level, LevelFilter::ERROR);
+    crate::serve::raise_open_file_limit();
+    let cancel_linger = time(flags.cancel_linger, file.cancel_linger, DEFAULT_CANCEL_LINGER);
+    let config = Config {
+        client: args.server.sdk(flags.name.or(file.name)).cancel_linger(cancel_linger).build()?,
+        routes,
+        admin_listen: flags
+            .admin_listen
+            .or(file.admin_listen)
+            .map_or(DEFAULT_ADMIN_LISTEN.into(), |listen| listen.0),
+        drain: time(flags.drain, file.drain, DEFAULT_DRAIN),
+        cancel_linger,
+        head_timeout,
+        max_connections: flags
+            .max_connections
+            .or(file.max_connections)
+            .map_or(DEFAULT_MAX_CONNECTIONS, NonZero::get),
+    };
+    // Ctrl-C a second time does not wait for the drain.
+    let mut interrupts = Signals::catch(&[Signal::INT])?;
+    tokio::select! {
+        outcome = fleetcap_sidecar::serve(config, stop) => outcome,
+        _ = async { (interrupts.next().await, interrupts.next().await) } => anyhow::bail!("interrupted; the lease is left to expire"),
+    }
+}
+
+fn add_route(
+    routes: &mut Vec<Route>,
+    settings: route::Settings,
+    dir: &Path,
+    exposed: bool,
+) -> anyhow::Result<()> {
+    let route = settings.check(dir)?;
+    ensure!(
+        exposed || route.listen.ip().is_loopback(),
+        "listen: whoever can connect to {} could use the route; pass --allow-unauthenticated to accept that",
+        route.listen
+    );
+    let taken = routes.iter().any(|other| (other.listen, &other.prefix) == (route.listen, &route.prefix));
+    ensure!(!taken, "prefix: an earlier route has the same listener and prefix");
+    routes.push(route);
+    Ok(())
+}
+
+fn describe(routes: &[Route]) -> anyhow::Result<()> {
+    let row = |route: &Route| {
+        let target = match &route.target {
+            fleetcap_sidecar::Target::Upstream(upstream) => upstream.url.to_string(),
+            fleetcap_sidecar::Target::Permits => "permits".into(),
+        };
+        let queue = if route.queue_limit > 0 {
+            format!("{} for {:?}", route.queue_limit, route.max_wait)
+        } else {
+            "none".into()
+        };
+        let timeout = route.timeout.map_or("off".into(), |timeout| format!("{timeout:?}"));
+        [
+            format!("{}{}", route.listen, route.prefix),
+            target,
+            route.limit.clone(),
+            route.class.clone(),
+            queue,
+            timeout,
+        ]
+    };
+    let table = crate::output::table(
+        ["ROUTE", "UPSTREAM", "LIMIT", "CLASS", "QUEUE", "TIMEOUT"],
+        routes.iter().map(row),
+    );
+    Ok(std::io::Write::write_all(&mut std::io::stdout(), table.as_bytes())?)
+}

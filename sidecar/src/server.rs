@@ -1,0 +1,94 @@
+//! A sidecar from start to stop.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use http_body_util::Either;
+use rustix::process::{Resource, getrlimit};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Config,
+    admin::{self, Phase},
+    connections::{Connections, listen},
+    route::{Route, Routes},
+};
+
+/// After this it is ready without a lease, so that an outage of the control plane keeps no application from starting.
+const FIRST_LEASE_PATIENCE: Duration = Duration::from_secs(5);
+/// For callers to read the end of their responses.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_ADMIN_CONNECTIONS: usize = 64;
+/// For the admin port, the listeners and the control plane.
+const RESERVED_DESCRIPTORS: u64 = 192;
+
+/// Runs until `stop` completes, the drain window has passed, and the last call has ended.
+pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let (mut by_address, mut bulkheads) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    for (number, settings) in (1..).zip(&config.routes) {
+        let route = Route::new(settings, &config).with_context(|| format!("route {number}"))?;
+        bulkheads.push(route.bulkhead.clone());
+        by_address.entry(settings.listen).or_default().push(route);
+    }
+    // Each caller's connection may need another to the upstream.
+    let affordable =
+        getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).saturating_sub(RESERVED_DESCRIPTORS) / 2;
+    let connections = Arc::new(Connections::new(
+        affordable.clamp(1, config.max_connections.into()) as usize,
+        config.head_timeout,
+    ));
+    let mut accepting = JoinSet::new();
+    for (address, routes) in by_address {
+        let (listener, routes, connections) =
+            (listen(address)?, Arc::new(Routes::new(routes)), connections.clone());
+        tracing::info!(address = %listener.local_addr()?, "listening for calls");
+        let answer = move |request, seat| {
+            let routes = routes.clone();
+            async move { routes.answer(request, seat).await }
+        };
+        accepting.spawn(async move { connections.accept(listener, answer).await });
+    }
+
+    let (listener, (phase, seen), client) =
+        (listen(config.admin_listen)?, watch::channel(Phase::Starting), config.client.clone());
+    tracing::info!(address = %listener.local_addr()?, "listening for probes");
+    let answer = move |request: http::Request<_>, _| {
+        std::future::ready(admin::answer(request.uri().path(), *seen.borrow(), &client).map(Either::Right))
+    };
+    accepting.spawn(async move {
+        Connections::new(MAX_ADMIN_CONNECTIONS, config.head_timeout).accept(listener, answer).await
+    });
+
+    let start = async {
+        let leases = async {
+            for bulkhead in &bulkheads {
+                // The SDK has logged why not.
+                let _ = bulkhead.wait_for_lease().await;
+            }
+        };
+        if timeout(FIRST_LEASE_PATIENCE, leases).await.is_err() {
+            tracing::warn!("ready without a lease; calls are refused until the control plane is reached");
+        }
+        phase.send_replace(Phase::Serving);
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = start => {}
+        () = stop => {}
+    }
+
+    tracing::info!("shutting down; calls are served for another {:?}", config.drain);
+    phase.send_replace(Phase::Draining);
+    sleep(config.drain).await;
+    // The listeners stay open meanwhile, so that a late call is told why it is refused.
+    config.client.shutdown().await;
+    accepting.shutdown().await;
+    if let Some(connections) = Arc::into_inner(connections) {
+        let _ = timeout(FLUSH_PATIENCE, connections.graceful.shutdown()).await;
+    }
+    Ok(())
+}

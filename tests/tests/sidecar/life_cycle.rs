@@ -1,0 +1,86 @@
+//! Starting, stopping, probes, and the bounds on callers' connections.
+
+use fleetcap_tests::real::{sidecar::Sidecar, web::*, *};
+use rustix::process::Signal;
+
+use crate::{FLEETCAP, Rig, read_until, send_raw};
+
+#[tokio::test]
+async fn it_serves_through_its_drain_window_finishes_running_calls_and_returns_its_lease() {
+    let mut rig = Rig::start(2, "--drain 5s").await;
+    let running = rig.sidecar.get("/stream").await;
+    rig.sidecar.process.signal(Signal::TERM);
+    rig.sidecar.until_probe("/readyz", 503).await;
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    assert_eq!(rig.sidecar.get("/ms/0").await.status(), 200);
+
+    let refused = async || {
+        (header(&rig.sidecar.get("/ms/0").await, "fleetcap-rejected") == Some("shutting_down")).then_some(())
+    };
+    wait_for("the end of the window", refused).await;
+    rig.vendor.set_open(true);
+    assert_eq!(read_body(running).await.unwrap(), "first last");
+    assert!(within(rig.sidecar.process.wait()).await.unwrap().success());
+    let expired = node_metric(&rig.fleet.cluster.nodes[0], "fleetcap_leases_expired_total").await;
+    assert_eq!((rig.fleet.limit().await.pods(), expired), (0, Some(0.0)));
+}
+
+#[tokio::test]
+async fn it_gets_ready_with_no_control_plane_or_no_permits_and_lets_nothing_through_unmetered() {
+    let (mut fleet, vendor) = (Fleet::start(FLEETCAP, 1).await, WebVendor::default());
+    fleet.set_cap(0).await;
+    let server = WebServer::start(vendor.routes()).await;
+    let flags = format!("--upstream {}", server.url(""));
+    let paused = fleet.sidecar(&flags).await;
+    assert!(paused.get("/ms/0").await.status() == 429 && !paused.log().contains("without a lease"));
+
+    fleet.cluster.kill().await;
+    let early = Sidecar::start(&fleet.program, &fleet.cluster.servers(), &flags);
+    early.until_probe("/readyz", 503).await;
+    assert_eq!(header(&early.get("/ms/0").await, "fleetcap-rejected"), Some("no_lease"));
+    early.until_probe("/readyz", 200).await;
+    assert_eq!(vendor.counts().peak, 0);
+
+    fleet.cluster.start().await.unwrap();
+    fleet.set_cap(5).await;
+    wait_for("a call", async || (early.get("/ms/0").await.status() == 200).then_some(())).await;
+}
+
+#[tokio::test]
+async fn slow_and_oversized_heads_lose_their_connections() {
+    let rig = Rig::start(1, "--head-timeout 1s").await;
+    let http2_head = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0\0\0\x09\x01\0\0\0\0\x01";
+    for unfinished in
+        ["", "PRI * HT", "GET / HTTP/1.1\r\nHost:", "GET /ms/0 HTTP/1.1\r\n\r\nGET /ms/0 HT", http2_head]
+    {
+        read_until(&mut send_raw(&rig.sidecar, unfinished).await, "never").await;
+    }
+    let oversized = format!("GET /ms/0 HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(200_000));
+    assert!(!read_until(&mut send_raw(&rig.sidecar, &oversized).await, "never").await.contains("200 OK"));
+    assert_eq!(rig.vendor.counts().completed, 1);
+    assert_eq!(
+        read_body(rig.sidecar.get("/ms/1500").await).await.unwrap(),
+        "done",
+        "a slow answer is no slow head"
+    );
+}
+
+#[tokio::test]
+async fn connections_past_the_most_are_closed_and_probes_answer_all_the_same() {
+    let rig = Rig::start(2, "--max-connections 3 --max-wait 60s").await;
+    let (call, mut callers) = ("GET /held HTTP/1.1\r\n\r\n", Vec::new());
+    for _ in 0..3 {
+        callers.push(send_raw(&rig.sidecar, call).await);
+    }
+    rig.sidecar.until_metric("queued", 1).await;
+    assert_eq!(read_until(&mut send_raw(&rig.sidecar, call).await, "never").await, "");
+    for probe in ["/healthz", "/readyz"] {
+        assert_eq!(http_get(&rig.sidecar.admin, probe).await.unwrap().0, 200);
+    }
+    drop(callers);
+    rig.vendor.set_open(true);
+    let served = async || {
+        read_until(&mut send_raw(&rig.sidecar, call).await, "done").await.contains("done").then_some(())
+    };
+    wait_for("room for a connection", served).await;
+}
