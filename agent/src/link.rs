@@ -3,7 +3,7 @@
 use std::{error::Error, future::pending, pin::Pin, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    Address, LimitName, Resolver,
+    Address, Credentials, LimitName, Resolver,
     bounds::MAX_SLOTS_PER_AGENT,
     v1::{Hello, HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Code, Status, Streaming};
 
 use crate::{
     clock::{Clock, SystemClock},
@@ -45,6 +45,7 @@ pub struct Link {
     commands: mpsc::UnboundedReceiver<Command>,
     rings: mpsc::Receiver<Arc<Pool>>,
     servers: Vec<Resolver>,
+    credentials: Credentials,
     /// Picks the server, and then which of its addresses, so that both take turns.
     attempt: usize,
     /// The term whose leader was dialled directly without success so far.
@@ -89,7 +90,12 @@ impl Handle {
 
 impl Link {
     /// `servers` must not be empty.
-    pub fn new(servers: Vec<Address>, pod: String, cancel_linger: Duration) -> (Self, Handle) {
+    pub fn new(
+        servers: Vec<Address>,
+        credentials: Credentials,
+        pod: String,
+        cancel_linger: Duration,
+    ) -> (Self, Handle) {
         // Straight from the system: two processes with one id would take each other's leases.
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let agent = Agent::new(SystemClock.now(), Config { pod, cancel_linger, seed: high ^ low });
@@ -103,6 +109,7 @@ impl Link {
                 commands,
                 rings,
                 servers,
+                credentials,
                 attempt,
                 tried_directly: None,
                 connection: Connection::None,
@@ -160,7 +167,11 @@ impl Link {
                     self.servers.iter().find(|server| server.address.as_str() == hello.leader_address);
                 if let Some(leader) = leader.filter(|_| self.tried_directly != Some(hello.term)) {
                     self.tried_directly = Some(hello.term);
-                    self.connection = Connection::Dialling(Box::pin(dial(leader.clone(), self.attempt)));
+                    self.connection = Connection::Dialling(Box::pin(dial(
+                        leader.clone(),
+                        self.credentials.clone(),
+                        self.attempt,
+                    )));
                     return;
                 }
                 if hello.leader_address.is_empty() {
@@ -171,7 +182,12 @@ impl Link {
             }
             Ok(Arrival::Message(Some(message))) => self.agent.handle_message(now, message),
             Ok(Arrival::Message(None)) => {}
-            Err(failure) => self.agent.handle_disconnected(now, &describe(&*failure)),
+            Err(failure) => match failure.downcast_ref::<Status>() {
+                Some(status) if matches!(status.code(), Code::Unauthenticated | Code::PermissionDenied) => {
+                    self.agent.handle_denied(now, status.message())
+                }
+                _ => self.agent.handle_disconnected(now, &describe(&*failure)),
+            },
         }
     }
 
@@ -182,8 +198,11 @@ impl Link {
                     self.attempt += 1;
                     let (round, server) =
                         (self.attempt / self.servers.len(), self.attempt % self.servers.len());
-                    self.connection =
-                        Connection::Dialling(Box::pin(dial(self.servers[server].clone(), round)));
+                    self.connection = Connection::Dialling(Box::pin(dial(
+                        self.servers[server].clone(),
+                        self.credentials.clone(),
+                        round,
+                    )));
                 }
                 Action::HangUp => self.connection = Connection::None,
                 Action::Send(message) => {
@@ -221,8 +240,9 @@ impl Stream {
     }
 }
 
-async fn dial(server: Resolver, round: usize) -> Dialled {
-    let mut client = LeaseServiceClient::new(server.endpoint(round).await?.connect().await?);
+async fn dial(server: Resolver, credentials: Credentials, round: usize) -> Dialled {
+    let mut client =
+        LeaseServiceClient::new(credentials.channel(server.endpoint(round).await?, &server.address));
     let (outgoing, unsent) = mpsc::channel(MAX_UNSENT);
     let incoming = client.hold(ReceiverStream::new(unsent)).await?.into_inner();
     let mut stream = Stream { outgoing, incoming };

@@ -1,12 +1,12 @@
 //! Finds a node to talk to.
 
-use std::{error::Error, time::Duration};
+use std::{error::Error, path::PathBuf, time::Duration};
 
 use anyhow::{anyhow, bail};
-use fleetcap_proto::Address;
+use fleetcap_proto::{Address, Channel, CredentialSources, Credentials};
 use fleetcap_sdk::{Client, ClientBuilder};
 use tokio::{task::JoinSet, time::timeout};
-use tonic::{Status, transport::Channel};
+use tonic::Status;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -14,8 +14,8 @@ use tonic_health::pb::{
 use crate::output::Format;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
-/// Longer than a node waits for an election, so that its own explanation arrives first.
-const CALL_PATIENCE: Duration = Duration::from_secs(10);
+/// Longer than a node waits for anything, so that its own explanation arrives first.
+const CALL_PATIENCE: Duration = Duration::from_secs(70);
 
 /// The flags that every client command takes.
 #[derive(clap::Args)]
@@ -28,37 +28,62 @@ pub struct ClientArgs {
 }
 
 /// How to reach the control plane.
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct ServerArgs {
     /// Any node, or several with commas between them
     #[arg(long, global = true, env = "FLEETCAP_SERVER", value_name = "HOST:PORT", value_delimiter = ',')]
     #[arg(default_value = "127.0.0.1:7400")]
     server: Vec<Address>,
+    /// A file with a bearer token. Or put the token itself in FLEETCAP_TOKEN
+    #[arg(long, global = true, env = "FLEETCAP_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Use TLS, and trust these roots
+    #[arg(long, global = true, env = "FLEETCAP_TLS_CA", value_name = "PEM")]
+    tls_ca: Option<PathBuf>,
+    /// A client certificate
+    #[arg(long, global = true, env = "FLEETCAP_TLS_CERT", value_name = "PEM", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, global = true, env = "FLEETCAP_TLS_KEY", value_name = "PEM", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// For the demo, which must not show a real cluster's credentials.
+    #[arg(skip)]
+    ignores_environment: bool,
 }
 
 impl ServerArgs {
     pub fn at(server: Vec<Address>) -> Self {
-        Self { server }
+        Self { server, ignores_environment: true, ..Self::default() }
     }
 
     pub async fn connect(&self) -> anyhow::Result<Channel> {
-        connect(&self.server).await
+        let Self { token_file, tls_ca, tls_cert, tls_key, .. } = self.clone();
+        let sources = CredentialSources { token: None, token_file, tls_ca, tls_cert, tls_key };
+        let sources = if self.ignores_environment { sources } else { sources.or_from_env() };
+        connect(&self.server, &sources.load().map_err(anyhow::Error::msg)?).await
     }
 
     pub fn sdk(&self, pod: Option<String>) -> ClientBuilder {
         let builder =
             Client::builder().servers(self.server.iter().map(Address::as_str).collect::<Vec<_>>().join(","));
+        let builder = self.token_file.iter().fold(builder, ClientBuilder::token_file);
+        let builder = self.tls_ca.iter().fold(builder, ClientBuilder::tls_ca);
+        let builder = self
+            .tls_cert
+            .iter()
+            .zip(&self.tls_key)
+            .fold(builder, |builder, (cert, key)| builder.tls_identity(cert, key));
         pod.into_iter().fold(builder, ClientBuilder::name)
     }
 }
 
 /// The first node to say that it is ready or, if none does, any that answers.
-pub async fn connect(servers: &[Address]) -> anyhow::Result<Channel> {
+pub async fn connect(servers: &[Address], credentials: &Credentials) -> anyhow::Result<Channel> {
     let mut attempts = JoinSet::new();
     for server in servers {
-        let server = server.clone();
+        let (server, credentials) = (server.clone(), credentials.clone());
         attempts.spawn(async move {
-            let outcome = timeout(CONNECT_PATIENCE, probe(&server)).await;
+            let outcome = timeout(CONNECT_PATIENCE, probe(&server, &credentials)).await;
             outcome
                 .unwrap_or_else(|_| bail!("no answer"))
                 .map_err(|error| format!("{server} ({})", error.root_cause()))
@@ -73,17 +98,19 @@ pub async fn connect(servers: &[Address]) -> anyhow::Result<Channel> {
         }
     }
     unready.ok_or_else(|| {
-        anyhow!("cannot reach {}; start `fleetcap serve`, or pass --server", failures.join(" or "))
+        let tls = if credentials.uses_tls() { "" } else { ", and --tls-ca if it uses TLS" };
+        anyhow!("cannot reach {}; start `fleetcap serve`, or pass --server{tls}", failures.join(" or "))
     })
 }
 
-async fn probe(server: &Address) -> anyhow::Result<(Channel, bool)> {
+async fn probe(server: &Address, credentials: &Credentials) -> anyhow::Result<(Channel, bool)> {
     // Keepalives are how a watch notices that its node has frozen.
     let endpoint =
         server.endpoint().http2_keep_alive_interval(CONNECT_PATIENCE).keep_alive_timeout(CONNECT_PATIENCE);
-    let channel = endpoint.timeout(CALL_PATIENCE).connect().await?;
+    let channel = credentials.channel(endpoint.timeout(CALL_PATIENCE), server);
+    let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await;
     let health =
-        HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.map_err(explain)?;
+        health.map_err(|status| if status.source().is_some() { status.into() } else { explain(status) })?;
     Ok((channel, health.get_ref().status() == ServingStatus::Serving))
 }
 

@@ -36,6 +36,7 @@ enum Command {
 }
 
 pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
+    output.refuse_yaml()?;
     let mut service = LeaseServiceClient::new(server.connect().await?);
     match command {
         Command::List { limit } => {

@@ -2,9 +2,12 @@
 #![doc(hidden)]
 
 mod agent;
+mod apply;
+mod backup;
 mod cluster;
 pub mod connection;
 pub mod demo;
+mod input;
 mod lease;
 mod limit;
 mod logging;
@@ -31,7 +34,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a node of the control plane
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Run a sidecar: a proxy, or a permit API, for programs in any language
     Agent(Box<agent::Args>),
     /// Run a command under a permit
@@ -40,12 +43,21 @@ enum Command {
     Demo,
     /// Set, read and delete limits
     Limit(limit::Args),
+    /// Make the limits as a file says, all of them or none
+    Apply(apply::Args),
     /// List and evict pods' leases
     Lease(lease::Args),
     /// Show leases as they rebalance
     Watch(watch::Args),
-    /// Inspect the control plane
+    /// Inspect the control plane, and change its members
     Cluster(cluster::Args),
+    /// Write a live cluster's limits and history to a file
+    Backup(backup::BackupArgs),
+    /// Found a new cluster from a backup
+    Restore(backup::RestoreArgs),
+    /// The demo's vendor, on its own. Not a stable interface.
+    #[command(hide = true)]
+    DemoVendor { listen: values::Listen },
     /// One of the demo's pods. Not a stable interface.
     #[command(hide = true)]
     DemoPod(demo::pod::Args),
@@ -85,7 +97,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     .build()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Serve(args) => serve::run(args).await,
+            Command::Serve(args) => serve::run(*args).await,
             Command::Agent(args) => agent::run(*args).await,
             Command::Run(args) => return run::run(args).await,
             Command::RunGuard => run::helpers::guard(),
@@ -95,6 +107,10 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Lease(args) => lease::run(args).await,
             Command::Watch(args) => watch::run(args).await,
             Command::Cluster(args) => cluster::run(args).await,
+            Command::Apply(args) => apply::run(args).await,
+            Command::Backup(args) => backup::back_up(args).await,
+            Command::Restore(args) => backup::restore(args),
+            Command::DemoVendor { listen } => demo::vendor::run(listen.0).await,
             Command::DemoPod(args) => demo::pod::run(args).await,
         }
         .map(|()| ExitCode::SUCCESS)

@@ -14,12 +14,21 @@ use tabwriter::TabWriter;
 pub enum Format {
     Table,
     Json,
+    /// Only for `limit list`: a file that `apply` takes
+    Yaml,
 }
 
 impl Format {
+    /// Call it before anything is changed.
+    pub fn refuse_yaml(self) -> anyhow::Result<()> {
+        anyhow::ensure!(self != Self::Yaml, "--output yaml is only for `fleetcap limit list`");
+        Ok(())
+    }
+
     pub fn print<M: prost::Name>(self, message: &M, table: impl FnOnce(&M) -> String) -> anyhow::Result<()> {
         let text = match self {
             Self::Table => table(message),
+            Self::Yaml => return self.refuse_yaml(),
             Self::Json => serde_json::to_string_pretty(&reflect(message)?)? + "\n",
         };
         Ok(io::stdout().write_all(text.as_bytes())?)
@@ -61,4 +70,9 @@ pub fn seconds(duration: Duration) -> String {
 
 pub fn to_std(duration: Option<prost_types::Duration>) -> Duration {
     duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
+}
+
+/// In UTC, to the second.
+pub fn time(timestamp: Option<prost_types::Timestamp>) -> String {
+    timestamp.map(|time| prost_types::Timestamp { nanos: 0, ..time }.to_string()).unwrap_or_default()
 }

@@ -1,38 +1,24 @@
 //! Reads a YAML or JSON file, with errors that name the file, the line and the key.
 
-use std::{
-    fmt::Display,
-    fs::File,
-    io::{self, Read},
-    path::Path,
-    str::FromStr,
-};
+use std::{fmt::Display, path::Path, str::FromStr};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::anyhow;
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, Error},
 };
 use serde_saphyr::Spanned;
 
-const MAX_BYTES: u64 = 8 << 20;
+/// Room for the most limits that one file may have.
+const MAX_NODES: usize = 2_000_000;
+const MAX_BYTES: usize = 8 << 20;
 
 /// `-` is standard input.
 pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let (name, mut bytes) = (path.display(), Vec::new());
-    let source: io::Result<Box<dyn Read>> = if path == Path::new("-") {
-        Ok(Box::new(io::stdin()))
-    } else {
-        File::open(path).map(|file| Box::new(file) as _)
-    };
-    source
-        .and_then(|source| source.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "{name} is larger than {} MiB", MAX_BYTES >> 20);
+    let (name, bytes) = (path.display(), crate::input::read(path, MAX_BYTES)?);
 
     // Many entries that share one anchor are what anchors are for. The other budgets still bound what they expand to.
-    let options =
-        serde_saphyr::options! { budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false } };
+    let options = serde_saphyr::options! { budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false, max_nodes: MAX_NODES, max_events: 2 * MAX_NODES } };
     let mut track = serde_path_to_error::Track::new();
     let parsed = serde_saphyr::with_deserializer_from_reader_with_options(&*bytes, options, |yaml| {
         T::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))

@@ -1,10 +1,10 @@
 //! Makes a client, and starts its thread.
 
-use std::{collections::BTreeMap, fmt, sync::mpsc, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::mpsc, time::Duration};
 
 use fleetcap_agent::link::Link;
 use fleetcap_proto::{
-    Address, LimitName,
+    Address, CredentialSources, Credentials, LimitName,
     bounds::{MAX_CONCURRENT, MAX_POD_NAME_BYTES},
 };
 use tokio::{runtime, sync::watch};
@@ -21,6 +21,7 @@ const MIN_LONG_HOLD: Duration = Duration::from_millis(10);
 #[must_use]
 pub struct ClientBuilder {
     servers: Option<String>,
+    credentials: CredentialSources,
     name: Option<String>,
     cancel_linger: Option<Duration>,
     long_hold: Option<Duration>,
@@ -31,6 +32,31 @@ impl ClientBuilder {
     /// `HOST:PORT`, or several with commas between them. By default `FLEETCAP_SERVER`, or else `127.0.0.1:7400`.
     pub fn servers(mut self, servers: impl Into<String>) -> Self {
         self.servers = Some(servers.into());
+        self
+    }
+
+    /// A bearer token to show. By default `FLEETCAP_TOKEN`, if that is set.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        (self.credentials.token, self.credentials.token_file) = (Some(token.into()), None);
+        self
+    }
+
+    /// A file whose first line is the token. It is read again for each connection. By default `FLEETCAP_TOKEN_FILE`.
+    pub fn token_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.credentials.token_file = Some(path.into());
+        self
+    }
+
+    /// Turns TLS on, and trusts the roots in this PEM file. By default `FLEETCAP_TLS_CA`.
+    pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.credentials.tls_ca = Some(path.into());
+        self
+    }
+
+    /// PEM files with a client certificate and its key. They are read again for each connection. By default
+    /// `FLEETCAP_TLS_CERT` and `FLEETCAP_TLS_KEY`.
+    pub fn tls_identity(mut self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        (self.credentials.tls_cert, self.credentials.tls_key) = (Some(cert.into()), Some(key.into()));
         self
     }
 
@@ -65,7 +91,9 @@ impl ClientBuilder {
             || std::env::var_os("FLEETCAP_SERVER").map(|value| value.to_string_lossy().into_owned());
         let servers = self.servers.clone().or_else(from_env).unwrap_or_else(|| DEFAULT_SERVER.into());
         let servers = Address::parse_list(&servers).map_err(|problem| error("servers", problem))?;
-        self.start(Some(servers))
+        let credentials =
+            self.credentials.clone().or_from_env().load().map_err(|problem| error("credentials", problem))?;
+        self.start(Some((servers, credentials)))
     }
 
     /// Makes a client that has no control plane. Its limits are its [local caps](Self::local_cap), and classes and
@@ -81,7 +109,7 @@ impl ClientBuilder {
         self.start(None)
     }
 
-    fn start(self, servers: Option<Vec<Address>>) -> Result<Client, ConfigError> {
+    fn start(self, servers: Option<(Vec<Address>, Credentials)>) -> Result<Client, ConfigError> {
         let name = self.name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned());
         if name.len() > MAX_POD_NAME_BYTES {
             return Err(error(
@@ -105,7 +133,9 @@ impl ClientBuilder {
         let metrics = Metrics::new().map_err(|problem| error("metrics", problem))?;
         let cancel_linger = self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER);
 
-        let (link, handle) = servers.map(|servers| Link::new(servers, name, cancel_linger)).unzip();
+        let (link, handle) = servers
+            .map(|(servers, credentials)| Link::new(servers, credentials, name, cancel_linger))
+            .unzip();
         let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
         let timers = Timers { runtime, cancel_linger };
         Ok(Client::from_parts(

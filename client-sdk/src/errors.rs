@@ -85,6 +85,7 @@ impl Reason {
             NoLease => Self::NoLease,
             UnknownLimit => Self::UnknownLimit,
             UnknownClass => Self::UnknownClass,
+            Unauthorized => Self::Unauthorized,
             ShuttingDown => Self::ShuttingDown,
         }
     }

@@ -14,6 +14,13 @@ pub enum Fault {
     StaleVersion { expected: u64, actual: u64 },
     #[error("{0}")]
     Exhausted(String),
+    #[error("node_id: the cluster has no node {0:?}; see `fleetcap cluster status`")]
+    UnknownMember(String),
+    /// The request is sound, but not for the cluster as it is now.
+    #[error("{0}")]
+    Precondition(String),
+    #[error("{0}")]
+    Denied(String),
     /// Nothing was done, so the request may be sent elsewhere.
     #[error("this node is not the leader")]
     NotLeader,
@@ -28,6 +35,14 @@ pub enum Fault {
 impl Fault {
     pub fn invalid(field: &str, problem: impl std::fmt::Display) -> Self {
         Self::Invalid(format!("{field}: {problem}"))
+    }
+
+    /// Says which of a list's limits it is about.
+    pub fn in_entry(self, index: usize) -> Self {
+        match self {
+            Self::Invalid(problem) => Self::Invalid(format!("limits[{index}].{problem}")),
+            other => other,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Decides which cluster a node with an empty data directory belongs to.
 //!
 //! Founding needs every named peer. A node that had lost its disk therefore always meets one that knows the
-//! cluster, and can neither found a second one nor vote as its old self.
+//! cluster, and can neither found a second one nor vote as its old self. It waits to be added, as any new node does.
 
 use fleetcap_proto::{
     Address,
@@ -18,8 +18,7 @@ pub struct Peer {
 /// `answers` has each peer's, in order of node id and including this node's own. An error says what to wait for.
 pub fn decide(own: &Identity, answers: &[(&Peer, Option<IdentifyResponse>)]) -> Result<Cluster, String> {
     let known = answers.iter().filter_map(|(_, answer)| answer.as_ref()?.identity.as_ref()?.cluster.as_ref());
-    if let Some(cluster) =
-        known.clone().find(|cluster| cluster.founders.iter().any(|f| f.raft_id == own.raft_id))
+    if let Some(cluster) = { known }.find(|cluster| cluster.founders.iter().any(|f| f.raft_id == own.raft_id))
     {
         let (founders, named) = (cluster.founders.iter(), answers.iter().map(|(peer, _)| &peer.node_id));
         let same = founders.map(|founder| &founder.node_id).eq(named);
@@ -27,12 +26,8 @@ pub fn decide(own: &Identity, answers: &[(&Peer, Option<IdentifyResponse>)]) -> 
             .then(|| cluster.clone())
             .ok_or("the cluster was founded with other peers; check --peer".into());
     }
-    if let Some(cluster) = known.clone().next() {
-        return Err(format!(
-            "cluster {:016x} was founded without this data directory, so node {:?} cannot take part; \
-             start it with the directory that it had",
-            cluster.id, own.node_id
-        ));
+    if let Some(outcome) = join(own, answers.iter().filter_map(|(_, answer)| answer.as_ref())) {
+        return outcome;
     }
 
     let missing: Vec<_> =
@@ -42,7 +37,7 @@ pub fn decide(own: &Identity, answers: &[(&Peer, Option<IdentifyResponse>)]) -> 
     }
     let mut founders = Vec::new();
     for (peer, answer) in answers {
-        let IdentifyResponse { identity, peers } = answer.clone().unwrap_or_default();
+        let IdentifyResponse { identity, peers, .. } = answer.clone().unwrap_or_default();
         let Identity { node_id, raft_id, .. } = identity.unwrap_or_default();
         if node_id != peer.node_id || raft_id == 0 {
             return Err(format!("peer {} says that it is node {node_id:?}; check --peer", describe(peer)));
@@ -54,6 +49,24 @@ pub fn decide(own: &Identity, answers: &[(&Peer, Option<IdentifyResponse>)]) -> 
     }
     // Raft ids are random, so every founder arrives at the same fresh id with no further round.
     Ok(Cluster { id: founders.iter().fold(0, |id, founder| id ^ founder.raft_id), founders })
+}
+
+/// `None` if none of the nodes that answered is in a cluster.
+pub fn join<'a>(
+    own: &Identity,
+    answers: impl Iterator<Item = &'a IdentifyResponse>,
+) -> Option<Result<Cluster, String>> {
+    let known = answers.filter_map(|answer| {
+        Some((answer.members.contains(&own.raft_id), answer.identity.as_ref()?.cluster.as_ref()?))
+    });
+    Some(match known.max_by_key(|(added, _)| *added)? {
+        (true, cluster) => Ok(cluster.clone()),
+        (false, cluster) => Err(format!(
+            "cluster {:016x} was founded without this data directory; to let it take part, run \
+             `fleetcap cluster add {}=HOST:PORT`",
+            cluster.id, own.node_id
+        )),
+    })
 }
 
 fn describe(peer: &Peer) -> String {
@@ -71,7 +84,11 @@ mod tests {
     fn decide_as_first(nodes: [Option<Identity>; 3]) -> Result<Cluster, String> {
         let names = ["a", "b", "c"].map(String::from);
         let peers = names.clone().map(|node_id| Peer { node_id, address: "host:1".parse().unwrap() });
-        let answer = |identity| IdentifyResponse { identity: Some(identity), peers: names.to_vec() };
+        let answer = |identity| IdentifyResponse {
+            identity: Some(identity),
+            peers: names.to_vec(),
+            members: Vec::new(),
+        };
         let answers: Vec<_> = peers.iter().zip(nodes.clone().map(|identity| identity.map(answer))).collect();
         decide(nodes[0].as_ref().unwrap(), &answers)
     }

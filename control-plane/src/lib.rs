@@ -5,6 +5,8 @@
 #![doc(hidden)]
 
 mod allocator;
+pub mod auth;
+pub mod backup;
 pub mod consensus;
 pub mod fault;
 pub mod founding;

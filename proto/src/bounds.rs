@@ -8,6 +8,10 @@ pub const MAX_LEASES_PER_AGENT: usize = 1_000;
 pub const MAX_POD_NAME_BYTES: usize = 128;
 /// The largest message that a node takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
+/// The largest `ApplyLimits` request.
+pub const MAX_APPLY_BYTES: usize = 3 << 20;
+/// Room for the largest answer to `ApplyLimits`, which names every change.
+pub const MAX_APPLIED_BYTES: usize = 256 << 20;
 /// The largest message that a node takes on an agent's stream: an `Attach` with the most slots.
 pub const MAX_HOLD_BYTES: usize = 1024 * 1024;
 /// The most slots that one agent may have open, over all its leases.

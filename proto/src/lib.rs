@@ -3,14 +3,20 @@
 
 pub mod bounds;
 mod codec;
+mod credentials;
 pub mod holds;
 mod ids;
 mod names;
+mod reloading;
 mod resolver;
 mod time;
+pub mod tls;
+pub mod version;
 
+pub use credentials::{Channel, CredentialSources, Credentials, Token};
 pub use ids::{Account, AgentId, LeaseId, SlotId};
 pub use names::{Address, BadName, LimitName, SlotName};
+pub use reloading::Reloading;
 pub use resolver::Resolver;
 pub use time::Moment;
 
@@ -39,6 +45,24 @@ pub mod v1 {
             };
             std::time::Duration::from_secs(1) / crate::bounds::MAX_REQUESTS_PER_SECOND
                 * requests.max(1) as u32
+        }
+    }
+
+    impl Limit {
+        /// The request that would make this limit, once any temporary change has ended.
+        pub fn into_settings(self) -> SetLimitRequest {
+            self.reverts_to.unwrap_or(SetLimitRequest {
+                name: self.name,
+                max_concurrent: self.max_concurrent,
+                lease_ttl: self.lease_ttl,
+                grace: self.grace,
+                on_outage: Some(self.on_outage),
+                mode: Some(self.mode),
+                classes: self.classes,
+                per_key_max: self.per_key_max,
+                key_overrides: self.key_overrides,
+                ..Default::default()
+            })
         }
     }
 

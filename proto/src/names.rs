@@ -114,6 +114,11 @@ impl Address {
         self.0.authority().map_or("", |authority| authority.as_str())
     }
 
+    /// An IPv6 address comes without its brackets.
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
     pub fn endpoint(&self) -> Endpoint {
         Endpoint::from(self.0.clone())
     }

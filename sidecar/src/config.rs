@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
+use fleetcap_proto::tls::Identity;
 use fleetcap_sdk::Client;
 use http::{HeaderName, StatusCode, Uri};
 
@@ -9,6 +10,10 @@ pub struct Config {
     pub client: Client,
     pub routes: Vec<Route>,
     pub admin_listen: SocketAddr,
+    /// For every listener.
+    pub identity: Option<Identity>,
+    /// Callers on the routes must show a certificate from one of these roots.
+    pub callers_ca: Option<PathBuf>,
     pub drain: Duration,
     pub cancel_linger: Duration,
     pub head_timeout: Duration,
@@ -41,6 +46,5 @@ pub struct Upstream {
     pub strip_prefix: bool,
     pub http2: bool,
     pub ca_file: Option<PathBuf>,
-    /// A certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
+    pub identity: Option<Identity>,
 }

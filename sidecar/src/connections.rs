@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::Context;
+use fleetcap_proto::tls::Acceptor;
 use http::Request;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -40,7 +41,7 @@ const UNREAD_PATIENCE_MS: u32 = 600_000;
 pub type Seat = Arc<OwnedSemaphorePermit>;
 
 pub struct Connections {
-    builder: Builder<TokioExecutor>,
+    builder: Arc<Builder<TokioExecutor>>,
     seats: Arc<Semaphore>,
     head_timeout: Duration,
     pub graceful: GracefulShutdown,
@@ -81,7 +82,7 @@ impl Connections {
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(STREAM_WINDOW_BYTES * MAX_STREAMS_PER_CONNECTION);
         Self {
-            builder,
+            builder: Arc::new(builder),
             seats: Arc::new(Semaphore::new(most)),
             head_timeout,
             graceful: GracefulShutdown::new(),
@@ -92,6 +93,7 @@ impl Connections {
     pub async fn accept<F: Future<Output = Reply> + Send + 'static>(
         &self,
         listener: TcpListener,
+        tls: Option<Acceptor>,
         answer: impl Fn(Request<Incoming>, Seat) -> F + Clone + Send + Sync + 'static,
     ) -> Infallible {
         let mut said_full = false;
@@ -118,12 +120,23 @@ impl Connections {
                 // Boxed, so that a connection that is streaming does not keep room for it.
                 Box::pin(async { Ok::<_, Infallible>(reply.await) })
             });
-            let connection =
-                self.builder.serve_connection_with_upgrades(TokioIo::new(socket), service).into_owned();
-            let mut connection: Pin<Box<dyn Future<Output = _> + Send>> =
-                Box::pin(self.graceful.watch(connection));
-            let head_timeout = self.head_timeout;
+            let (builder, watcher, tls, head_timeout) =
+                (self.builder.clone(), self.graceful.watcher(), tls.clone(), self.head_timeout);
+            // Made outside the task, where the compiler cannot tell that the connection may be sent.
+            let serve = move |socket| -> Pin<Box<dyn Future<Output = _> + Send>> {
+                Box::pin(watcher.watch(
+                    builder.serve_connection_with_upgrades(TokioIo::new(socket), service).into_owned(),
+                ))
+            };
             tokio::spawn(async move {
+                let mut connection = serve(match tls {
+                    Some(tls) => match tokio::time::timeout(head_timeout, Box::pin(tls.accept(socket))).await
+                    {
+                        Ok(Ok((socket, _))) => socket,
+                        _ => return,
+                    },
+                    None => Box::new(socket),
+                });
                 // hyper's own timeout starts only once it has seen which protocol this is.
                 if tokio::time::timeout(head_timeout, &mut connection).await.is_err()
                     && has_spoken.load(Relaxed)

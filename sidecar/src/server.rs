@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use fleetcap_proto::tls::{Acceptor, ClientCertificates};
 use http_body_util::Either;
 use rustix::process::{Resource, getrlimit};
 use tokio::{
@@ -41,7 +42,17 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
         affordable.clamp(1, config.max_connections.into()) as usize,
         config.head_timeout,
     ));
-    let mut accepting = JoinSet::new();
+    let acceptor = |clients| {
+        let identity = config.identity.clone();
+        identity
+            .map(|identity| Acceptor::new(identity, clients, &["h2", "http/1.1"]))
+            .transpose()
+            .map_err(anyhow::Error::msg)
+    };
+    let for_callers = acceptor(
+        config.callers_ca.clone().map_or(ClientCertificates::Ignored, ClientCertificates::Required),
+    )?;
+    let (for_probes, mut accepting) = (acceptor(ClientCertificates::Ignored)?, JoinSet::new());
     for (address, routes) in by_address {
         let (listener, routes, connections) =
             (listen(address)?, Arc::new(Routes::new(routes)), connections.clone());
@@ -50,7 +61,8 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
             let routes = routes.clone();
             async move { routes.answer(request, seat).await }
         };
-        accepting.spawn(async move { connections.accept(listener, answer).await });
+        let tls = for_callers.clone();
+        accepting.spawn(async move { connections.accept(listener, tls, answer).await });
     }
 
     let (listener, (phase, seen), client) =
@@ -60,7 +72,9 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
         std::future::ready(admin::answer(request.uri().path(), *seen.borrow(), &client).map(Either::Right))
     };
     accepting.spawn(async move {
-        Connections::new(MAX_ADMIN_CONNECTIONS, config.head_timeout).accept(listener, answer).await
+        Connections::new(MAX_ADMIN_CONNECTIONS, config.head_timeout)
+            .accept(listener, for_probes, answer)
+            .await
     });
 
     let start = async {

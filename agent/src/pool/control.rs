@@ -69,8 +69,9 @@ impl Pool {
     }
 
     /// Returns what it was before.
-    pub fn set_unknown_class(&self, unknown: bool) -> bool {
-        self.unknown_class.swap(unknown, Relaxed)
+    pub fn set_shortage(&self, shortage: super::Refusal) -> super::Refusal {
+        let place = super::SHORTAGES.iter().position(|known| *known == shortage).unwrap_or(0);
+        super::SHORTAGES[usize::from(self.shortage.swap(place as u8, Relaxed))]
     }
 
     pub fn take_unattended_misses(&self) -> u32 {

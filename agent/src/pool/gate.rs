@@ -46,6 +46,7 @@ pub enum Standing {
     NoLease,
     UnknownLimit,
     ShuttingDown,
+    Unauthorized,
 }
 
 impl Gate {
@@ -76,6 +77,7 @@ impl Gate {
         }
         Err(match self.standing() {
             Standing::UnknownLimit => Refusal::UnknownLimit,
+            Standing::Unauthorized => Refusal::Unauthorized,
             Standing::ShuttingDown => Refusal::ShuttingDown,
             Standing::Starting | Standing::Leased | Standing::NoLease => Refusal::NoLease,
         })
@@ -89,7 +91,8 @@ impl Gate {
 
     pub fn standing(&self) -> Standing {
         use Standing::*;
-        [Starting, Leased, NoLease, UnknownLimit, ShuttingDown][usize::from(self.standing.load(Acquire))]
+        [Starting, Leased, NoLease, UnknownLimit, ShuttingDown, Unauthorized]
+            [usize::from(self.standing.load(Acquire))]
     }
 
     /// Completes when the standing changes or the lease is lost, counting from this call and not the first poll.

@@ -29,7 +29,7 @@ use word::{ONE_ADMISSION, ONE_CALL, Word};
 
 use crate::{
     clock::Clock,
-    sync::{AtomicBool, AtomicU32, AtomicU64, Mutex},
+    sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Mutex},
 };
 
 /// At most one call in each such interval is timed: all of them at low rates, and next to none at high ones.
@@ -47,7 +47,8 @@ pub struct Pool {
     sample_at: AtomicU64,
     ages: Ages,
     quiet_until: AtomicU64,
-    unknown_class: AtomicBool,
+    /// Why the leader last had nothing to give, as a place in [`SHORTAGES`].
+    shortage: AtomicU8,
 
     /// The lease's permits, for metrics only.
     permits: AtomicU32,
@@ -94,8 +95,11 @@ pub enum Refusal {
     NoLease,
     UnknownLimit,
     UnknownClass,
+    Unauthorized,
     ShuttingDown,
 }
+
+const SHORTAGES: [Refusal; 3] = [Refusal::Full, Refusal::UnknownClass, Refusal::Unauthorized];
 
 impl Pool {
     fn new(gate: Arc<Gate>, name: SlotName) -> Arc<Self> {
@@ -108,7 +112,7 @@ impl Pool {
             sample_at: AtomicU64::new(0),
             ages: Ages::new(),
             quiet_until: AtomicU64::new(0),
-            unknown_class: AtomicBool::new(false),
+            shortage: AtomicU8::new(0),
             permits: AtomicU32::new(0),
             admissions_carried: AtomicU64::new(0),
             admitted_slowly: AtomicU64::new(0),
@@ -248,7 +252,7 @@ impl Pool {
     }
 
     fn shortage(&self) -> Refusal {
-        if self.unknown_class.load(Relaxed) { Refusal::UnknownClass } else { Refusal::Full }
+        SHORTAGES[usize::from(self.shortage.load(Relaxed))]
     }
 }
 

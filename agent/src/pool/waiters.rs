@@ -185,7 +185,7 @@ impl Pool {
     }
 
     fn is_hopeless(&self, now: Moment, place: &Place) -> bool {
-        self.is_quiet(now) && (!place.queued || self.shortage() == Refusal::UnknownClass)
+        self.is_quiet(now) && (!place.queued || self.shortage() != Refusal::Full)
     }
 
     fn join(

@@ -28,6 +28,9 @@ pub struct Interest {
     pub opening: Option<Moment>,
     open_at: Moment,
     unknown: bool,
+    unauthorized: bool,
+    /// Why the last `Open` was refused, so that it is logged once.
+    refused_for: String,
     /// `ZERO` once the start is over.
     starting_until: Moment,
     /// What the gate was last told.
@@ -45,6 +48,8 @@ impl Interest {
             opening: None,
             open_at: now,
             unknown: false,
+            unauthorized: false,
+            refused_for: String::new(),
             starting_until: now + FIRST_LEASE_WAIT,
             shown: (Standing::Starting, Moment::ZERO),
             traffic_at: now,
@@ -62,7 +67,8 @@ impl Interest {
         let lease = self.lease.insert(Lease::new(LeaseId(terms.lease_id)));
         self.slots.restart(lease.id, true);
         lease.renew(sent_at, terms, cancel_linger, &self.gate);
-        self.unknown = false;
+        (self.unknown, self.unauthorized) = (false, false);
+        self.refused_for.clear();
         self.starting_until =
             self.starting_until.min(if terms.observe { now } else { now + FIRST_PERMIT_WAIT });
         Some(lease.id)
@@ -72,12 +78,17 @@ impl Interest {
         if self.opening.take().is_none() {
             return;
         }
-        if !self.unknown {
+        if std::mem::replace(&mut self.refused_for, refusal.detail.clone()) != refusal.detail {
             tracing::error!(limit = %self.limit, cause = ?refusal.detail, "no lease can be had; calls are refused");
         }
-        self.unknown = refusal.unknown_limit;
+        (self.unknown, self.unauthorized) = (refusal.unknown_limit, refusal.unauthorized);
         self.open_at = now + REOPEN_INTERVAL;
         self.gate.set_observing(false);
+        self.end_start();
+    }
+
+    pub fn handle_denied(&mut self) {
+        self.unauthorized = true;
         self.end_start();
     }
 
@@ -101,6 +112,7 @@ impl Interest {
     /// Starts on a new stream, and says what is held.
     pub fn restart(&mut self, leaving: bool) -> Vec<Holding> {
         let Some(lease) = &mut self.lease else { return Vec::new() };
+        self.unauthorized = false;
         (lease.close_sent, lease.leaving_sent) = (false, false);
         self.slots.restart(lease.id, !leaving && !lease.closing)
     }
@@ -137,6 +149,7 @@ impl Interest {
             _ if self.unknown || deleted => (Standing::UnknownLimit, Moment::ZERO),
             until if now < self.starting_until => (Standing::Starting, until.unwrap_or(Moment::ZERO)),
             Some(until) => (Standing::Leased, until),
+            None if self.unauthorized => (Standing::Unauthorized, Moment::ZERO),
             None => (Standing::NoLease, Moment::ZERO),
         };
         if shown != self.shown {

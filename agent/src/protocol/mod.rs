@@ -56,6 +56,8 @@ pub struct Agent {
     session: Session,
     /// Streams lost since a renewal was last answered.
     failures: u32,
+    /// Whether one of those was for its credentials.
+    denied: bool,
 
     interests: BTreeMap<LimitName, Interest>,
     limits_by_lease: BTreeMap<LeaseId, LimitName>,
@@ -90,6 +92,7 @@ impl Agent {
             epoch: 0,
             session: Session::Down { dial_at: now },
             failures: 0,
+            denied: false,
             interests: BTreeMap::new(),
             limits_by_lease: BTreeMap::new(),
             sampled_at: now,
@@ -128,6 +131,15 @@ impl Agent {
     }
 
     pub fn handle_disconnected(&mut self, now: Moment, cause: &str) {
+        self.hang_up(now, cause);
+    }
+
+    /// A node turned the agent's credentials down. Leases last until their deadlines, and it keeps trying.
+    pub fn handle_denied(&mut self, now: Moment, cause: &str) {
+        if !std::mem::replace(&mut self.denied, true) {
+            tracing::error!(cause, "the control plane does not accept this client's credentials");
+        }
+        self.interests.values_mut().for_each(Interest::handle_denied);
         self.hang_up(now, cause);
     }
 

@@ -55,6 +55,7 @@ impl Agent {
         if std::mem::take(&mut self.failures) > 0 {
             tracing::info!(term = self.term, "connected to the control plane");
         }
+        self.denied = false;
         let cancel_linger = self.cancel_linger;
         for terms in renewed.leases {
             if let Some(Interest { lease: Some(lease), gate, .. }) = self.interest_mut(terms.lease_id) {

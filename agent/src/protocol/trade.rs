@@ -9,7 +9,7 @@ use fleetcap_proto::{
 };
 
 use super::Outbox;
-use crate::pool::Pool;
+use crate::pool::{Pool, Refusal};
 
 /// Lets a worker that has just finished a call start its next before the permit counts as surplus.
 const SURPLUS_PATIENCE: Duration = Duration::from_millis(2);
@@ -62,7 +62,7 @@ impl Trade {
         self.asked = self.asked.saturating_sub(grant.permits);
         let waiting = pool.waiting();
         let waiting = waiting.callers + waiting.shadows;
-        pool.set_unknown_class(false);
+        pool.set_shortage(Refusal::Full);
         self.unattended = self.unattended.saturating_sub(grant.permits.saturating_sub(waiting));
         self.handle_advice(now, grant.keep_idle, pool);
         pool.allow(if leaving { 0 } else { self.permits });
@@ -86,8 +86,14 @@ impl Trade {
 
     pub fn handle_saturated(&mut self, now: Moment, saturated: &Saturated, pool: &Pool) {
         let quiet_until = now + Duration::from_millis(saturated.quiet_ms.into());
-        if !pool.set_unknown_class(saturated.unknown_class) && saturated.unknown_class {
-            tracing::error!(limit = %pool.gate().limit(), class = %pool.name().class, "the limit has no such class");
+        let shortage = match saturated {
+            Saturated { unauthorized: true, .. } => Refusal::Unauthorized,
+            Saturated { unknown_class: true, .. } => Refusal::UnknownClass,
+            _ => Refusal::Full,
+        };
+        // Every agent asks for a permit with no class, whether or not it makes such calls.
+        if pool.set_shortage(shortage) != shortage && shortage != Refusal::Full && !pool.name().is_default() {
+            tracing::error!(limit = %pool.gate().limit(), class = %pool.name().class, cause = ?shortage, "the class cannot be used");
         }
         pool.keep_quiet(quiet_until);
         pool.take_unattended_misses();

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use fleetcap_proto::tls::Identity;
 use fleetcap_sidecar::{Config, Route};
 use rustix::process::Signal;
 use serde_saphyr::Spanned;
@@ -83,7 +84,19 @@ struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_MAX_CONNECTIONS", value_name = "COUNT")]
     #[serde(default, deserialize_with = "parsed", alias = "max-connections", alias = "maxConnections")]
     max_connections: Option<NonZero<u32>>,
-    /// Take calls from beyond loopback, although whoever can connect can then use the routes
+    /// Serve TLS on every listener with this certificate
+    #[arg(long, env = "FLEETCAP_AGENT_LISTEN_CERT_FILE", value_name = "PEM")]
+    #[serde(default, alias = "listen-cert-file", alias = "listenCertFile")]
+    listen_cert_file: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "FLEETCAP_AGENT_LISTEN_KEY_FILE", value_name = "PEM")]
+    #[serde(default, alias = "listen-key-file", alias = "listenKeyFile")]
+    listen_key_file: Option<PathBuf>,
+    /// Take calls only from those who have a certificate from these roots
+    #[arg(long, env = "FLEETCAP_AGENT_LISTEN_CA_FILE", value_name = "PEM")]
+    #[serde(default, alias = "listen-ca-file", alias = "listenCaFile")]
+    listen_ca_file: Option<PathBuf>,
+    /// Take calls from beyond loopback with no --listen-ca-file, although whoever can connect can then use the routes
     #[arg(long, env = "FLEETCAP_AGENT_ALLOW_UNAUTHENTICATED", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL", hide_possible_values = true)]
     #[serde(default, alias = "allow-unauthenticated", alias = "allowUnauthenticated")]
     allow_unauthenticated: Option<bool>,
@@ -94,10 +107,24 @@ struct Settings {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (flags, stop) = (args.settings, stop_requested()?);
     let mut file: Settings = args.config.as_deref().map(yaml::read).transpose()?.unwrap_or_default();
-    let exposed = flags.allow_unauthenticated.or(file.allow_unauthenticated).unwrap_or(false);
+    let dir = args.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+    let find = |flag: Option<PathBuf>, in_file: &Option<PathBuf>| {
+        flag.or(in_file.as_ref().map(|path| dir.join(path)))
+    };
+    let callers_ca = find(flags.listen_ca_file, &file.listen_ca_file);
+    let identity = match (
+        find(flags.listen_cert_file, &file.listen_cert_file),
+        find(flags.listen_key_file, &file.listen_key_file),
+    ) {
+        (Some(cert), Some(key)) => Some(Identity { cert, key }),
+        (None, None) if callers_ca.is_none() => None,
+        _ => anyhow::bail!("listen_cert_file: TLS needs both it and listen_key_file"),
+    };
+    let exposed =
+        callers_ca.is_some() || flags.allow_unauthenticated.or(file.allow_unauthenticated).unwrap_or(false);
     let mut routes = Vec::new();
     match &args.config {
-        None => add_route(&mut routes, args.route, Path::new(""), exposed)?,
+        None => add_route(&mut routes, args.route, dir, exposed)?,
         Some(path) => {
             ensure!(
                 (1..=MAX_ROUTES).contains(&file.routes.len()),
@@ -106,7 +133,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             );
             for (index, route) in std::mem::take(&mut file.routes).into_iter().enumerate() {
                 let place = format!("{}: routes[{index}]", yaml::place_of(path, &route));
-                add_route(&mut routes, route.value, path.parent().unwrap_or(path), exposed).context(place)?;
+                add_route(&mut routes, route.value, dir, exposed).context(place)?;
             }
         }
     }
@@ -125,6 +152,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = Config {
         client: args.server.sdk(flags.name.or(file.name)).cancel_linger(cancel_linger).build()?,
         routes,
+        identity,
+        callers_ca,
         admin_listen: flags
             .admin_listen
             .or(file.admin_listen)
@@ -154,7 +183,7 @@ fn add_route(
     let route = settings.check(dir)?;
     ensure!(
         exposed || route.listen.ip().is_loopback(),
-        "listen: whoever can connect to {} could use the route; pass --allow-unauthenticated to accept that",
+        "listen: whoever can connect to {} could use the route; set listen_ca_file, or pass --allow-unauthenticated to accept that",
         route.listen
     );
     let taken = routes.iter().any(|other| (other.listen, &other.prefix) == (route.listen, &route.prefix));

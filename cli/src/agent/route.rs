@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use fleetcap_proto::LimitName;
+use fleetcap_proto::{LimitName, tls::Identity};
 use fleetcap_sidecar::{Route, Target, Upstream};
 use http::{HeaderName, StatusCode, Uri, uri::Scheme};
 
@@ -193,7 +193,9 @@ impl Settings {
             strip_prefix: self.strip_prefix.unwrap_or(false),
             http2: self.http2.unwrap_or(false),
             ca_file: find("ca_file", &self.ca_file)?,
-            identity: find("cert_file", &self.cert_file)?.zip(find("key_file", &self.key_file)?),
+            identity: find("cert_file", &self.cert_file)?
+                .zip(find("key_file", &self.key_file)?)
+                .map(|(cert, key)| Identity { cert, key }),
         })
     }
 }

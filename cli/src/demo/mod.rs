@@ -20,7 +20,7 @@ use tokio::{
 
 pub use crate::serve::raise_open_file_limit;
 use crate::{
-    connection::{ServerArgs, connect, explain},
+    connection::{ServerArgs, explain},
     output::table,
     watch::{Picture, Screen, Update, follow},
 };
@@ -70,10 +70,7 @@ impl Demo {
         say(&format!("Starting three nodes, and a vendor that is licensed for {CAP} concurrent calls."))?;
         self.cluster.start().await?;
         let request = SetLimitRequest { name: LIMIT.into(), max_concurrent: Some(CAP), ..Default::default() };
-        LimitServiceClient::new(connect(&self.cluster.addresses()).await?)
-            .set_limit(request)
-            .await
-            .map_err(explain)?;
+        LimitServiceClient::new(self.cluster.connect().await?).set_limit(request).await.map_err(explain)?;
         let updates = follow(ServerArgs::at(self.cluster.addresses()), None);
         let mut display = Display { updates, picture: Picture::new(None), screen: Screen::new() };
 

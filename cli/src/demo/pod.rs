@@ -1,7 +1,8 @@
 //! A pod that embeds the SDK and calls the vendor as fast as it may.
 //!
 //! Each line on its standard input sets how many workers are busy, and is answered with a count of each outcome so
-//! far. At the end of that input it shuts down cleanly, so it never outlives whoever started it.
+//! far. At the end of that input it shuts down cleanly, so it never outlives whoever started it,
+//! and on SIGTERM too.
 
 use std::{
     collections::BTreeMap,
@@ -18,16 +19,17 @@ use tokio::{
 };
 
 use super::vendor::Caller;
+use crate::{signals::stop_requested, values::Listen};
 
 #[derive(Clone, clap::Args)]
 pub struct Args {
-    #[arg(long)]
+    #[arg(long, env = "HOSTNAME")]
     pub name: String,
     #[arg(long)]
     pub server: String,
     #[arg(long)]
     pub limit: String,
-    #[arg(long)]
+    #[arg(long, value_parser = |text: &str| text.parse().map(|Listen(address)| address))]
     pub vendor: SocketAddr,
     #[arg(long)]
     pub workers: usize,
@@ -58,12 +60,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let outcomes = Outcomes::default();
     let busy = watch::Sender::new(args.workers);
     let mut commands = BufReader::new(stdin()).lines();
+    let mut stop = std::pin::pin!(stop_requested()?);
     loop {
         let workers = *busy.borrow();
         for worker in busy.receiver_count()..workers {
             tokio::spawn(work(worker, busy.subscribe(), args.clone(), limiter.clone(), outcomes.clone()));
         }
-        let Some(command) = commands.next_line().await? else { break };
+        let command = tokio::select! {
+            command = commands.next_line() => command?,
+            () = &mut stop => None,
+        };
+        let Some(command) = command else { break };
         if !command.is_empty() {
             busy.send_replace(command.parse()?);
         }

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Context;
 use fleetcap_proto::{
-    Address,
+    Address, Channel, Credentials,
     v1::{GetStatusRequest, cluster_service_client::ClusterServiceClient},
 };
 use rustix::process::{Pid, Signal, kill_process};
@@ -85,7 +85,9 @@ pub fn free_address() -> Address {
 pub struct Cluster {
     /// Before the directory, so that they are dropped first.
     pub nodes: Vec<Node>,
-    _dir: TempDir,
+    /// What it is asked with.
+    pub credentials: Credentials,
+    dir: TempDir,
 }
 
 pub struct Node {
@@ -96,6 +98,7 @@ pub struct Node {
     pub log_file: PathBuf,
     /// By node id.
     pub peers: Vec<(String, Address)>,
+    pub flags: Vec<String>,
     pub process: Option<Process>,
     program: PathBuf,
 }
@@ -105,17 +108,31 @@ impl Cluster {
     pub fn plan(program: &Path, size: usize) -> io::Result<Self> {
         let dir = tempfile::Builder::new().prefix("fleetcap-").tempdir()?;
         let peers: Vec<_> = (1..=size).map(|id| (id.to_string(), free_address())).collect();
-        let node = |(id, grpc): (String, Address)| Node {
+        let mut cluster = Self { nodes: Vec::new(), credentials: Credentials::default(), dir };
+        for (id, grpc) in peers.clone() {
+            cluster.plan_node(program, id, grpc).peers = if size > 1 { peers.clone() } else { Vec::new() };
+        }
+        Ok(cluster)
+    }
+
+    pub fn plan_node(&mut self, program: &Path, id: String, grpc: Address) -> &mut Node {
+        let (data_dir, log_file) = (self.dir.path().join(&id), self.dir.path().join(format!("{id}.log")));
+        let (peers, flags, process) = Default::default();
+        self.nodes.push_mut(Node {
+            id,
             grpc,
             http: free_address(),
-            data_dir: dir.path().join(&id),
-            log_file: dir.path().join(format!("{id}.log")),
-            peers: if size > 1 { peers.clone() } else { Vec::new() },
-            process: None,
+            data_dir,
+            log_file,
+            peers,
+            flags,
+            process,
             program: program.into(),
-            id,
-        };
-        Ok(Self { nodes: peers.iter().cloned().map(node).collect(), _dir: dir })
+        })
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Channel> {
+        connect(&self.addresses(), &self.credentials).await
     }
 
     /// Starts whichever nodes are not running, and waits for a leader.
@@ -145,7 +162,7 @@ impl Cluster {
     /// Waits for a leader, and gives its place in `nodes`.
     pub async fn leader(&self) -> anyhow::Result<usize> {
         let ask = async || {
-            let mut service = ClusterServiceClient::new(connect(&self.addresses()).await.ok()?);
+            let mut service = ClusterServiceClient::new(self.connect().await.ok()?);
             let leader = service.get_status(GetStatusRequest {}).await.ok()?.into_inner().leader;
             self.nodes.iter().position(|node| node.id == leader)
         };
@@ -169,7 +186,9 @@ impl Node {
         let mut command = Process::command(&self.program);
         command.args(["serve", "--node-id", &self.id, "--listen", self.grpc.as_str()]);
         command.args(["--http-listen", self.http.as_str(), "--data-dir"]).arg(&self.data_dir);
-        command.args(self.peers.iter().map(|(id, address)| format!("--peer={id}={address}")));
+        command
+            .args(self.peers.iter().map(|(id, address)| format!("--peer={id}={address}")))
+            .args(&self.flags);
         command
     }
 

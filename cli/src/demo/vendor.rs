@@ -43,9 +43,25 @@ impl Counts {
     }
 }
 
+/// Prints its counts once a second, until it is told to stop.
+pub async fn run(address: SocketAddr) -> anyhow::Result<()> {
+    let (vendor, mut stop) =
+        (Vendor::start_at(address).await?, std::pin::pin!(crate::signals::stop_requested()?));
+    while tokio::time::timeout(Duration::from_secs(1), &mut stop).await.is_err() {
+        let Counts { in_flight, peak, completed, by_caller } = vendor.counts();
+        let callers = by_caller.values().filter(|(calls, _)| *calls > 0).count();
+        println!("in_flight={in_flight} callers={callers} peak={peak} completed={completed}");
+    }
+    Ok(())
+}
+
 impl Vendor {
     pub async fn start() -> io::Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        Self::start_at(([127, 0, 0, 1], 0).into()).await
+    }
+
+    async fn start_at(address: SocketAddr) -> io::Result<Self> {
+        let listener = TcpListener::bind(address).await?;
         let mut vendor =
             Self { address: listener.local_addr()?, counts: Arc::default(), _serving: JoinSet::new() };
         let counts = vendor.counts.clone();

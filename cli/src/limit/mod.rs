@@ -1,8 +1,12 @@
 //! `fleetcap limit`.
 
 mod advise;
+pub mod changes;
+pub mod file;
 mod set;
 mod tables;
+
+use std::io::{self, Write};
 
 use fleetcap_proto::{
     LimitName,
@@ -11,7 +15,10 @@ use fleetcap_proto::{
 
 pub use tables::{parts_tables, state};
 
-use crate::connection::{ClientArgs, explain};
+use crate::{
+    connection::{ClientArgs, explain},
+    output::Format,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,6 +36,12 @@ enum Command {
     Get { name: LimitName },
     /// Show every limit
     List,
+    /// Show who changed what and when, newest first
+    #[command(after_help = "Example:\n  fleetcap limit history fraud-vendor")]
+    History {
+        /// Only this limit, which need not exist any more
+        name: Option<LimitName>,
+    },
     /// Suggest a cap from the measured rate and length of calls
     Advise { name: LimitName },
     /// Delete a limit. Running calls finish, and new ones are refused
@@ -41,6 +54,9 @@ enum Command {
 }
 
 pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
+    if !matches!(command, Command::List) {
+        output.refuse_yaml()?;
+    }
     let mut service = LimitServiceClient::new(server.connect().await?);
     match command {
         Command::Set(args) => {
@@ -60,7 +76,25 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
                 all.limits.extend(page.limits);
                 all.next_page_token = page.next_page_token;
                 if all.next_page_token.is_empty() {
-                    return output.print(&all, |all| tables::limits(&all.limits));
+                    break;
+                }
+            }
+            match output {
+                Format::Yaml => Ok(io::stdout().write_all(file::write(all.limits)?.as_bytes())?),
+                _ => output.print(&all, |all| tables::limits(&all.limits)),
+            }
+        }
+        Command::History { name } => {
+            let (name, mut all) =
+                (name.map(|name| name.to_string()).unwrap_or_default(), ListHistoryResponse::default());
+            loop {
+                let request =
+                    ListHistoryRequest { name: name.clone(), page_size: 0, page_token: all.next_page_token };
+                let page = service.list_history(request).await.map_err(explain)?.into_inner();
+                all.changes.extend(page.changes);
+                all.next_page_token = page.next_page_token;
+                if all.next_page_token.is_empty() {
+                    return output.print(&all, |all| changes::history(&all.changes));
                 }
             }
         }

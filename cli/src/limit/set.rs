@@ -16,7 +16,8 @@ use crate::values::Time;
   fleetcap limit set fraud-vendor --max-concurrent 50 --per-key-max 10 --key-overrides big-customer=20
   fleetcap limit set inventory-db --max-concurrent 30 \\
       --classes interactive:reserved=24,lendable=12 --classes background:reserved=6,max=12
-  fleetcap limit set inventory-db --clear classes")]
+  fleetcap limit set inventory-db --clear classes
+  fleetcap limit set fraud-vendor --max-concurrent 10 --for 1h")]
 pub struct Args {
     /// 1 to 63 of a-z 0-9 . _ -
     name: LimitName,
@@ -47,6 +48,9 @@ pub struct Args {
     /// Settings to reset to their defaults, such as classes or per-key-max
     #[arg(long, value_name = "SETTING", value_delimiter = ',')]
     clear: Vec<String>,
+    /// Undo this change after so long
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    revert_after: Option<prost_types::Duration>,
     /// Fail unless the limit is at this version. 0 means that it must not exist
     #[arg(long, value_name = "VERSION")]
     if_version: Option<u64>,
@@ -70,6 +74,7 @@ impl Args {
             key_overrides,
             clear: self.clear.iter().map(|setting| setting.replace('-', "_")).collect(),
             if_version: self.if_version,
+            revert_after: self.revert_after,
         })
     }
 }

@@ -4,7 +4,7 @@ use fleetcap_proto::v1::{Class, Limit, Usage};
 
 use crate::{
     lease::leases_table,
-    output::{setting, table},
+    output::{setting, table, time},
 };
 
 const NONE: &str = "-";
@@ -35,7 +35,8 @@ pub fn limits(limits: &[Limit]) -> String {
             setting(limit.grace),
             limit.on_outage.clone(),
             limit.version.to_string(),
-            state(limit),
+            state(limit)
+                + &limit.reverts_at.map(|at| format!("; reverts at {}", time(Some(at)))).unwrap_or_default(),
         ]
     };
     table(header, limits.iter().map(row))

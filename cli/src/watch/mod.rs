@@ -44,6 +44,7 @@ pub enum Update {
 }
 
 pub async fn run(Args { name, client: ClientArgs { server, output } }: Args) -> anyhow::Result<()> {
+    output.refuse_yaml()?;
     let mut stop = std::pin::pin!(crate::signals::stop_requested()?);
     // A mistyped address should fail now; a later outage is sat out.
     server.connect().await?;

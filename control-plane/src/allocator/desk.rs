@@ -65,7 +65,7 @@ impl<'a> Desk<'a> {
             lease_id: to.lease.0,
             slot: to.slot.0,
             quiet_ms: quiet.as_millis() as u32,
-            unknown_class: false,
+            ..Default::default()
         };
         self.orders.push(Order::Tell(to, ToAgent::Saturated(saturated)));
     }

@@ -12,7 +12,7 @@ use super::store::Stored;
 pub struct Log {
     /// Read only at start-up.
     initial_hard_state: HardState,
-    voters: ConfState,
+    initial_members: ConfState,
     snapshot: Snapshot,
     /// The index and term of the entry just before `entries`, whose term raft-rs still asks for.
     before: (u64, u64),
@@ -20,14 +20,10 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(stored: Stored, voters: ConfState) -> Self {
+    pub fn new(stored: Stored, initial_members: ConfState) -> Self {
         let before = position(&stored.snapshot);
         let Stored { hard_state: initial_hard_state, snapshot, entries } = stored;
-        Self { initial_hard_state, voters, snapshot, before, entries: entries.into() }
-    }
-
-    pub fn voters(&self) -> &ConfState {
-        &self.voters
+        Self { initial_hard_state, initial_members, snapshot, before, entries: entries.into() }
     }
 
     pub fn snapshot_index(&self) -> u64 {
@@ -63,7 +59,7 @@ fn position(snapshot: &Snapshot) -> (u64, u64) {
 
 impl Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
-        Ok(RaftState::new(self.initial_hard_state.clone(), self.voters.clone()))
+        Ok(RaftState::new(self.initial_hard_state.clone(), self.initial_members.clone()))
     }
 
     fn entries(

@@ -3,7 +3,9 @@
 //! One batch is written at a time. Until it is on disk raft-rs is not stepped or ticked, so whatever arrives
 //! meanwhile shares the next batch, and a leader whose disk stalls stops sending heartbeats and is replaced.
 
+mod entry;
 mod log;
+mod members;
 mod rounds;
 mod store;
 mod vet;
@@ -13,12 +15,14 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, internal::Command};
+use prost::Message as _;
 use raft::{
     Config, RawNode, Ready, SnapshotStatus, StateRole,
     prelude::{ConfState, Entry, Message, Snapshot},
 };
 
+pub use entry::command_in;
 use log::Log;
 use rounds::Rounds;
 pub use store::{Batch, Store, Stored};
@@ -72,7 +76,7 @@ impl Consensus {
     pub fn new(
         now: Moment,
         id: u64,
-        voters: &[u64],
+        members: ConfState,
         stored: Stored,
         seed: u64,
         logger: &slog::Logger,
@@ -89,9 +93,10 @@ impl Consensus {
             max_uncommitted_size: 4 * 1024 * 1024,
             ..Default::default()
         };
-        let log = Log::new(stored, ConfState::from((voters.to_vec(), [])));
+        let alone = members.voters == [id];
+        let log = Log::new(stored, members);
         let mut node = RawNode::new(&config, log, logger).expect("the Raft configuration is fixed and valid");
-        if voters == [id] {
+        if alone {
             node.campaign().expect("a lone voter can always campaign");
         }
         Self {
@@ -118,7 +123,9 @@ impl Consensus {
         match input {
             PeerInput::Message(message) => match vet::vet(&message, &self.node.raft) {
                 Ok(()) => {
-                    self.heard_at.insert(message.from, now);
+                    if self.node.raft.prs().get(message.from).is_some() {
+                        self.heard_at.insert(message.from, now);
+                    }
                     // An error only means that Raft had no use for the message.
                     let _ = self.node.step(*message);
                 }
@@ -170,10 +177,16 @@ impl Consensus {
     }
 
     /// False means not now. True promises nothing: only applying the entry does.
-    pub fn propose(&mut self, data: impl FnOnce() -> Vec<u8>) -> bool {
-        self.writing.is_none()
-            && self.leading_term().is_some()
-            && self.node.propose(Vec::new(), data()).is_ok()
+    pub fn propose(&mut self, command: &Command) -> bool {
+        if self.writing.is_some() || self.leading_term().is_none() {
+            return false;
+        }
+        match entry::conf_change_for(command) {
+            // raft-rs would take a second one, and put an empty entry in its place.
+            Some(_) if self.node.raft.has_pending_conf() => false,
+            Some(change) => self.node.propose_conf_change(command.encode_to_vec(), change).is_ok(),
+            None => self.node.propose(Vec::new(), command.encode_to_vec()).is_ok(),
+        }
     }
 
     pub fn next_round(&self) -> u64 {
@@ -194,23 +207,14 @@ impl Consensus {
         applied.saturating_sub(self.node.store().snapshot_index())
     }
 
-    /// `image` is the state just after `entry`.
-    pub fn compact(&mut self, entry: &Entry, image: Vec<u8>, trailing: u64) {
+    /// `image` and `members` are the state just after `entry`.
+    pub fn compact(&mut self, entry: &Entry, image: Vec<u8>, members: ConfState, trailing: u64) {
         let mut snapshot = Snapshot { data: image.into(), ..Default::default() };
         let position = snapshot.mut_metadata();
         (position.index, position.term) = (entry.index, entry.term);
-        position.set_conf_state(self.node.store().voters().clone());
+        position.set_conf_state(members);
         self.node.mut_store().compact(snapshot.clone(), trailing);
         self.unsaved_snapshot = Some(snapshot);
-    }
-
-    /// Asks the follower that is furthest along to take over.
-    pub fn hand_over(&mut self, now: Moment) {
-        let answering = self.heard_at.iter().filter(|(_, at)| now < **at + TICK * 3 * HEARTBEAT_TICKS as u32);
-        let successor = answering.map(|(id, _)| (self.lag(*id), *id)).min();
-        if let (Some((_, id)), Some(_), None) = (successor, self.leading_term(), &self.writing) {
-            self.node.transfer_leader(id);
-        }
     }
 
     pub fn term(&self) -> u64 {
@@ -227,16 +231,6 @@ impl Consensus {
 
     pub fn commit_index(&self) -> u64 {
         self.node.raft.raft_log.committed
-    }
-
-    pub fn has_heard_from(&self, now: Moment, peer: u64) -> bool {
-        self.heard_at.get(&peer).is_some_and(|at| now < *at + TICK * ELECTION_TICKS as u32)
-    }
-
-    /// How many entries a member lacks, as far as the leader knows.
-    pub fn lag(&self, member: u64) -> u64 {
-        let matched = self.node.raft.prs().get(member).map_or(0, |progress| progress.matched);
-        self.node.raft.raft_log.last_index().saturating_sub(matched)
     }
 
     fn begin_ready(&mut self) {
@@ -263,15 +257,15 @@ impl Consensus {
         }
         self.node.mut_store().append(ready.entries());
         self.events.extend(ready.take_persisted_messages().into_iter().map(Event::Send));
-        self.events.extend(ready.take_committed_entries().into_iter().map(Event::Apply));
-        let reads = ready.take_read_states();
+        let (mut committed, reads) = (ready.take_committed_entries(), ready.take_read_states());
 
-        let mut light = self.node.advance(ready);
-        // `advance` leaves out the light ready's entries. raft-rs reads unapplied ones when it campaigns, and
-        // panics if they have been compacted.
+        let mut light = self.node.advance_append(ready);
+        committed.extend(light.take_committed_entries());
+        committed.iter().for_each(|entry| self.follow_members(entry));
+        // raft-rs reads unapplied entries when it campaigns, and panics if they have been compacted.
         self.node.advance_apply();
         self.events.extend(light.take_messages().into_iter().map(Event::Send));
-        self.events.extend(light.take_committed_entries().into_iter().map(Event::Apply));
+        self.events.extend(committed.into_iter().map(Event::Apply));
         // All entries are on disk by now and none is held back, so every committed one is queued before these.
         let rounds =
             reads.iter().filter_map(|read| self.rounds.confirm(&read.request_ctx, self.node.raft.term));

@@ -1,12 +1,14 @@
 //! Checks a peer's message before raft-rs sees it, because raft-rs panics on much that no real peer sends.
 
-use fleetcap_proto::internal::Command;
 use raft::{
     Raft,
     prelude::{Entry, EntryType, Message, MessageType::*},
 };
 
-use super::log::Log;
+use super::{
+    entry::{command_in, conf_change_for},
+    log::Log,
+};
 use crate::state::State;
 
 /// Larger values would go to files that sled never syncs.
@@ -15,9 +17,9 @@ const MAX_ENTRY_BYTES: usize = 30 * 1024;
 const MAX_NUMBER: u64 = 1 << 62;
 
 pub fn vet(message: &Message, raft: &Raft<Log>) -> Result<(), &'static str> {
-    let voters = raft.store().voters();
     let last_index = raft.raft_log.last_index();
-    let from_peer = message.from != raft.id && voters.voters.contains(&message.from);
+    // A node that is behind must hear from members that it does not know of yet. raft-rs drops strangers' answers.
+    let from_peer = ![raft.id, raft::INVALID_ID].contains(&message.from);
     require(message.to == raft.id && from_peer, "it is not from a peer to this node")?;
     let numbers = [message.term, message.log_term, message.index, message.commit, message.reject_hint];
     require(
@@ -43,8 +45,12 @@ pub fn vet(message: &Message, raft: &Raft<Log>) -> Result<(), &'static str> {
             let (snapshot, position) = (message.get_snapshot(), message.get_snapshot().get_metadata());
             let plausible =
                 (1..MAX_NUMBER).contains(&position.index) && (1..=message.term).contains(&position.term);
-            require(plausible && position.get_conf_state() == voters, "its snapshot is not of this cluster")?;
-            require(State::decode(&snapshot.data).is_ok(), "its snapshot is unreadable")
+            let state = State::decode(&snapshot.data).map_err(|_| "its snapshot is unreadable")?;
+            let sound = state.voters().next().is_some() && !state.members().contains_key(&raft::INVALID_ID);
+            require(
+                plausible && sound && *position.get_conf_state() == state.conf_state(),
+                "its snapshot is not of this cluster",
+            )
         }
         MsgHeartbeatResponse
         | MsgRequestVote
@@ -70,11 +76,19 @@ fn vet_append(message: &Message) -> Result<(), &'static str> {
 }
 
 fn is_applicable(entry: &Entry) -> bool {
-    let known =
-        || prost::Message::decode(&*entry.data).is_ok_and(|command: Command| command.change.is_some());
-    entry.entry_type == EntryType::EntryNormal
-        && protobuf::Message::compute_size(entry) as usize <= MAX_ENTRY_BYTES
-        && (entry.data.is_empty() || known())
+    let Some(command) = command_in(entry) else { return false };
+    let well_formed = match conf_change_for(&command) {
+        // The state and raft-rs must make the same of it.
+        Some(change) => {
+            let binding = change.node_id != raft::INVALID_ID && command.decided_term == entry.term;
+            let alike = protobuf::Message::parse_from_bytes(&entry.data).is_ok_and(|sent| change == sent);
+            entry.entry_type == EntryType::EntryConfChange && binding && alike
+        }
+        None => {
+            entry.entry_type == EntryType::EntryNormal && (entry.data.is_empty() || command.change.is_some())
+        }
+    };
+    well_formed && protobuf::Message::compute_size(entry) as usize <= MAX_ENTRY_BYTES
 }
 
 fn require(condition: bool, problem: &'static str) -> Result<(), &'static str> {

@@ -2,47 +2,186 @@
 
 use std::time::Duration;
 
-use fleetcap_proto::v1::{
-    GetStatusRequest, GetStatusResponse, cluster_service_client::ClusterServiceClient,
-    cluster_service_server::ClusterService,
+use fleetcap_proto::{
+    Address,
+    internal::{Identity, Sender},
+    v1::{cluster_service_client::ClusterServiceClient as Client, cluster_service_server::ClusterService, *},
 };
-use tonic::{Request, Response, Status};
+use tokio_stream::StreamExt;
+use tonic::{Code, Request, Response, Status};
 
 use super::{
     Api,
-    route::{Repeat, relayed},
+    route::{PATIENCE, Repeat, pass_of, relayed},
 };
 use crate::{
-    replica::{self, Query, Replica},
+    fault::{Fault, parse_name},
+    replica::{self, Goal, Query},
     runtime::node::Leadership,
 };
 
 /// Short, because the status is wanted most when there is no leader.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STATUS_PATIENCE: Duration = Duration::from_secs(2);
+const IDENTIFY_PATIENCE: Duration = Duration::from_secs(3);
+const BACKUP_PATIENCE: Duration = Duration::from_secs(60);
+const BACKUP_PIECE_BYTES: usize = 256 * 1024;
+
+type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl ClusterService for Api {
-    async fn get_status(
-        &self,
-        request: Request<GetStatusRequest>,
-    ) -> Result<Response<GetStatusResponse>, Status> {
-        let attempt = |leadership| async move {
-            if let Leadership::Remote(_, leader) = leadership {
-                let status =
-                    ClusterServiceClient::new(leader).get_status(relayed(GetStatusRequest {})).await?;
-                return Ok(Some(status.into_inner()));
-            }
-            self.node.request(replica::Request::Query(Query::Barrier)).await?;
-            Ok(self.node.inspect(Replica::status).await)
-        };
-        let mut route = self.route(&request);
-        let status = match self.on_leader(&mut route, Repeat::Harmless, PATIENCE, attempt).await {
-            Ok(status) => status,
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Answer<GetStatusResponse> {
+        let route = self.route(&request);
+        let status = match self.leaders_status(&request, STATUS_PATIENCE).await {
+            Ok(status) => Some(status),
             Err(status) if route.is_relayed() => return Err(status),
-            Err(_) => self.node.inspect(Replica::status).await,
+            Err(_) => self.node.status().await,
         };
         status
             .map(Response::new)
             .ok_or_else(|| Status::unavailable(self.node.readiness().err().unwrap_or_default()))
+    }
+
+    async fn add_member(&self, request: Request<AddMemberRequest>) -> Answer<AddMemberResponse> {
+        let (message, pass) = (request.get_ref(), &pass_of(&request));
+        parse_name("node_id", &message.node_id)?;
+        let address = &message.address.parse().map_err(|problem| Fault::invalid("address", problem))?;
+        let attempt = |leadership| async move {
+            if let Leadership::Remote(_, leader) = leadership {
+                return Client::new(leader).add_member(relayed(pass, message.clone())).await;
+            }
+            let raft_id = self.vet_newcomer(&message.node_id, address).await?;
+            let goal = Goal::Add { raft_id, node_id: message.node_id.clone(), address: address.to_string() };
+            self.node.request(replica::Request::Members(goal)).await?;
+            Ok(Response::new(AddMemberResponse {}))
+        };
+        self.on_leader(&mut self.route(&request), Repeat::Harmless, PATIENCE, attempt).await
+    }
+
+    async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Answer<RemoveMemberResponse> {
+        let name = parse_name("node_id", &request.get_ref().node_id)?.to_string();
+        if self.leaders_status(&request, PATIENCE).await?.members.iter().all(|member| member.node_id != name)
+        {
+            return Err(Fault::UnknownMember(name).into());
+        }
+        let relay = async |leader, request| Client::new(leader).remove_member(request).await;
+        match self
+            .answer(
+                request,
+                replica::Request::Members(Goal::Remove(name)),
+                |_| RemoveMemberResponse {},
+                relay,
+            )
+            .await
+        {
+            // An earlier attempt worked, although its answer was lost.
+            Err(status) if status.code() == Code::NotFound => Ok(Response::new(RemoveMemberResponse {})),
+            outcome => outcome,
+        }
+    }
+
+    async fn transfer_leader(
+        &self,
+        mut request: Request<TransferLeaderRequest>,
+    ) -> Answer<TransferLeaderResponse> {
+        // Chosen once, or each attempt would move the leadership on again.
+        if request.get_ref().node_id.is_empty() {
+            let members = self.leaders_status(&request, PATIENCE).await?.members.into_iter();
+            let best = members
+                .filter(|member| member.role == "follower" && member.reachable())
+                .min_by_key(Member::lag);
+            request.get_mut().node_id =
+                best.ok_or_else(|| Status::failed_precondition("no follower answers"))?.node_id;
+        }
+        let name = parse_name("node_id", &request.get_ref().node_id)?.to_string();
+        let (work, respond) = (replica::Request::Members(Goal::Lead(name.clone())), |_| {
+            TransferLeaderResponse { leader: name.clone() }
+        });
+        self.answer(request, work, respond, async |leader, request| {
+            Client::new(leader).transfer_leader(request).await
+        })
+        .await
+    }
+
+    type BackupStream = tonic::codegen::BoxStream<BackupResponse>;
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
+        let pass = &pass_of(&request);
+        self.leaders_status(&request, PATIENCE).await?;
+        let attempt = |leadership| async move {
+            if let Leadership::Remote(address, _) = leadership {
+                // On the shared connection it would hold agents' messages up.
+                let pieces =
+                    Client::new(self.node.dial(&address)).backup(relayed(pass, BackupRequest {})).await?;
+                return pieces.into_inner().collect::<Result<Vec<_>, _>>().await;
+            }
+            let file = self.node.request(replica::Request::Query(Query::Backup)).await?.backup;
+            Ok(file.chunks(BACKUP_PIECE_BYTES).map(|piece| BackupResponse { piece: piece.into() }).collect())
+        };
+        let pieces =
+            self.on_leader(&mut self.route(&request), Repeat::Harmless, BACKUP_PATIENCE, attempt).await?;
+        Ok(Response::new(Box::pin(tokio_stream::iter(pieces).map(Ok))))
+    }
+}
+
+impl Api {
+    async fn leaders_status<T>(
+        &self,
+        request: &Request<T>,
+        patience: Duration,
+    ) -> Result<GetStatusResponse, Status> {
+        let pass = &pass_of(request);
+        let attempt = |leadership| async move {
+            if let Leadership::Remote(_, leader) = leadership {
+                return Ok(Client::new(leader)
+                    .get_status(relayed(pass, GetStatusRequest {}))
+                    .await?
+                    .into_inner());
+            }
+            self.node.request(replica::Request::Query(Query::Barrier)).await?;
+            Ok(self.node.status().await.ok_or(Fault::NotLeader)?)
+        };
+        self.on_leader(&mut self.route(request), Repeat::Harmless, patience, attempt).await
+    }
+
+    /// Gives the Raft id of the node at an address, if it is the one meant and can be added.
+    async fn vet_newcomer(&self, name: &str, address: &Address) -> Result<u64, Fault> {
+        let refuse = |problem: String| Err(Fault::Precondition(problem));
+        let own = self.node.directory().address(self.node.introduction.raft_id);
+        if own.is_none() {
+            return refuse(
+                "the leader does not know where others can reach it; start it with --advertise".into(),
+            );
+        }
+        let answer = match self.node.identify(address, IDENTIFY_PATIENCE).await {
+            Ok(answer) => answer,
+            Err(cause) => {
+                return refuse(format!(
+                    "address: the leader cannot reach {address} ({cause}); start the node first, with --join"
+                ));
+            }
+        };
+        let Identity { node_id, raft_id, cluster } = answer.identity.unwrap_or_default();
+        // One that was removed may have been left behind by any number of changes, and must not come back.
+        let is_member = self.node.identity.borrow().members.contains(&raft_id);
+        if node_id != name || raft_id == 0 {
+            refuse(format!(
+                "node_id: the node at {address} is {:?}",
+                node_id.chars().take(63).collect::<String>()
+            ))
+        } else if cluster.is_some() && !is_member {
+            refuse(format!(
+                "the node at {address} already has data; start it with an empty --data-dir, and with --join"
+            ))
+        } else {
+            if !is_member {
+                self.node.directory().note(&Sender {
+                    raft_id,
+                    address: address.to_string(),
+                    version: String::new(),
+                });
+            }
+            Ok(raft_id)
+        }
     }
 }

@@ -3,19 +3,20 @@
 use std::sync::atomic::Ordering;
 
 use fleetcap_proto::{
-    Address,
+    Address, Channel,
     bounds::MAX_SLOTS_PER_AGENT,
     v1::{HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Status, Streaming, transport::Channel};
+use tonic::{Request, Status, Streaming};
 
 use super::{
     Api,
-    route::{PATIENCE, Repeat, Route, relayed},
+    route::{PATIENCE, Repeat, Route, pass_of, relayed},
 };
 use crate::{
+    auth::Pass,
     fault::Fault,
     leader::StreamId,
     runtime::node::{AgentSink, Input, Leadership},
@@ -39,10 +40,10 @@ impl Api {
         &self,
         request: Request<Streaming<HoldRequest>>,
     ) -> Result<HoldStream, Status> {
-        let mut route = self.route(&request);
+        let (mut route, pass) = (self.route(&request), &pass_of(&request));
         let attempt = |leadership| async move {
             match leadership {
-                Leadership::Remote(address, leader) => Upstream::open(&address, leader).await.map(Some),
+                Leadership::Remote(address, leader) => Upstream::open(&address, leader, pass).await.map(Some),
                 _ => Ok(None),
             }
         };
@@ -50,17 +51,21 @@ impl Api {
         let (responses, unsent) = mpsc::channel(MAX_UNSENT);
         match upstream {
             Some(upstream) => tokio::spawn(upstream.relay(route, request.into_inner(), responses)),
-            None => tokio::spawn(self.clone().feed_replica(request.into_inner(), responses)),
+            None => tokio::spawn(self.clone().feed_replica(route.pass, request.into_inner(), responses)),
         };
         Ok(ReceiverStream::new(unsent))
     }
 
-    async fn feed_replica(self, mut requests: Streaming<HoldRequest>, responses: Responses) {
+    async fn feed_replica(self, pass: Pass, mut requests: Streaming<HoldRequest>, responses: Responses) {
         let id = StreamId(self.node.streams_opened.fetch_add(1, Ordering::Relaxed));
         let (_reading, stop_reading) = oneshot::channel();
         let read = async {
             self.node
-                .send(Input::StreamOpened(id, AgentSink { responses: responses.clone(), _reading }))
+                .send(Input::StreamOpened(
+                    id,
+                    pass.access(),
+                    AgentSink { responses: responses.clone(), _reading },
+                ))
                 .await?;
             while let Some(request) = requests.message().await? {
                 if let Some(message) = request.message {
@@ -71,6 +76,7 @@ impl Api {
         };
         tokio::select! {
             outcome = read => drop(outcome.map_err(|status| responses.try_send(Err(status)))),
+            status = pass.revoked() => drop(responses.try_send(Err(status))),
             _ = stop_reading => return,
         }
         let _ = self.node.send(Input::StreamClosed(id)).await;
@@ -78,10 +84,10 @@ impl Api {
 }
 
 impl Upstream {
-    async fn open(address: &Address, leader: Channel) -> Result<Self, Status> {
+    async fn open(address: &Address, leader: Channel, pass: &Pass) -> Result<Self, Status> {
         let (requests, unsent) = mpsc::channel(32);
         let mut client = LeaseServiceClient::new(leader);
-        let mut responses = client.hold(relayed(ReceiverStream::new(unsent))).await?.into_inner();
+        let mut responses = client.hold(relayed(pass, ReceiverStream::new(unsent))).await?.into_inner();
         let mut hello = responses.message().await?.ok_or(Fault::Superseded)?;
         if let Some(ToAgent::Hello(hello)) = &mut hello.message {
             hello.leader_address = address.to_string();
@@ -91,6 +97,7 @@ impl Upstream {
 
     /// One stream maps to one stream. No message is retried or skipped, and both ends close together.
     async fn relay(mut self, mut route: Route, mut from_agent: Streaming<HoldRequest>, to_agent: Responses) {
+        let pass = route.pass.clone();
         let up = async {
             while let Some(request) = from_agent.message().await? {
                 // If the leader has stopped reading, its status is on the way down.
@@ -111,6 +118,7 @@ impl Upstream {
         let outcome: Result<(), Status> = tokio::select! {
             outcome = up => outcome,
             outcome = down => outcome,
+            status = pass.revoked() => Err(status),
             () = route.leader_changed() => Err(Fault::Superseded.into()),
         };
         let _ = outcome.map_err(|status| to_agent.try_send(Err(status)));

@@ -7,9 +7,9 @@ use fleetcap_proto::{
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, hold::HoldStream, page_size};
+use super::{Api, hold::HoldStream, numeric_page_token, page_size, route::change_by};
 use crate::{
-    fault::{Fault, parse_optional_name},
+    fault::parse_optional_name,
     replica::{self, Query, Reply},
 };
 
@@ -26,12 +26,7 @@ impl LeaseService for Api {
         request: Request<ListLeasesRequest>,
     ) -> Result<Response<ListLeasesResponse>, Status> {
         let page = request.get_ref();
-        let after = match page.page_token.as_str() {
-            "" => 0,
-            token => token
-                .parse()
-                .map_err(|_| Fault::invalid("page_token", "pass on a next_page_token as it is"))?,
-        };
+        let after = numeric_page_token(&page.page_token)?.unwrap_or(0);
         let limit = parse_optional_name("limit", &page.limit)?;
         let query = Query::Leases { limit, after: LeaseId(after), page_size: page_size(page.page_size) };
         let respond = |Reply { leases, more, .. }| {
@@ -48,7 +43,7 @@ impl LeaseService for Api {
         request: Request<EvictLeaseRequest>,
     ) -> Result<Response<EvictLeaseResponse>, Status> {
         let EvictLeaseRequest { id, force } = *request.get_ref();
-        let work = replica::Request::Change(Change::EvictLease(EvictLease { lease_id: id, force }));
+        let work = change_by(&request, Change::EvictLease(EvictLease { lease_id: id, force }));
         let relay = async |leader, request| Client::new(leader).evict_lease(request).await;
         self.answer(request, work, |_| EvictLeaseResponse {}, relay).await
     }

@@ -1,14 +1,15 @@
 //! `LimitService`.
 
 use fleetcap_proto::{
-    internal::{Change, DeleteLimit},
+    bounds::MAX_APPLIED_BYTES,
+    internal::{ApplyLimits, Change, DeleteLimit},
     v1::{limit_service_client::LimitServiceClient as Client, limit_service_server::LimitService, *},
 };
 use tonic::{Request, Response, Status};
 
-use super::{Api, page_size, settings, watch::WatchStream};
+use super::{Api, numeric_page_token, page_size, route::change_by, settings, watch::WatchStream};
 use crate::{
-    fault::parse_name,
+    fault::{parse_name, parse_optional_name},
     replica::{self, Query, Reply},
 };
 
@@ -18,7 +19,7 @@ impl LimitService for Api {
         &self,
         request: Request<SetLimitRequest>,
     ) -> Result<Response<SetLimitResponse>, Status> {
-        let work = replica::Request::Change(Change::SetLimit(settings::check(request.get_ref())?));
+        let work = change_by(&request, Change::SetLimit(settings::check(request.get_ref())?));
         let respond = |mut reply: Reply| SetLimitResponse { limit: reply.limits.pop() };
         self.answer(request, work, respond, async |leader, request| {
             Client::new(leader).set_limit(request).await
@@ -59,9 +60,45 @@ impl LimitService for Api {
     ) -> Result<Response<DeleteLimitResponse>, Status> {
         let DeleteLimitRequest { name, if_version } = request.get_ref().clone();
         parse_name("name", &name)?;
-        let work = replica::Request::Change(Change::DeleteLimit(DeleteLimit { name, if_version }));
+        let work = change_by(&request, Change::DeleteLimit(DeleteLimit { name, if_version }));
         let relay = async |leader, request| Client::new(leader).delete_limit(request).await;
         self.answer(request, work, |_| DeleteLimitResponse {}, relay).await
+    }
+
+    async fn apply_limits(
+        &self,
+        request: Request<ApplyLimitsRequest>,
+    ) -> Result<Response<ApplyLimitsResponse>, Status> {
+        let &ApplyLimitsRequest { ref limits, prune, dry_run } = request.get_ref();
+        let limits = settings::check_all(limits)?;
+        let work = match dry_run {
+            true => replica::Request::Query(Query::Rehearsal { limits, prune }),
+            false => {
+                change_by(&request, Change::ApplyLimits(ApplyLimits { limits, prune, more_follow: false }))
+            }
+        };
+        let relay = async |leader, request| {
+            Client::new(leader).max_decoding_message_size(MAX_APPLIED_BYTES).apply_limits(request).await
+        };
+        self.answer(request, work, |reply| ApplyLimitsResponse { changes: reply.changes }, relay).await
+    }
+
+    async fn list_history(
+        &self,
+        request: Request<ListHistoryRequest>,
+    ) -> Result<Response<ListHistoryResponse>, Status> {
+        let page = request.get_ref();
+        let query = Query::History {
+            limit: parse_optional_name("name", &page.name)?,
+            before: numeric_page_token(&page.page_token)?.unwrap_or(u64::MAX),
+            page_size: page_size(page.page_size),
+        };
+        let respond = |Reply { changes, last_sequence, more, .. }| ListHistoryResponse {
+            changes,
+            next_page_token: if more { last_sequence.to_string() } else { String::new() },
+        };
+        let relay = async |leader, request| Client::new(leader).list_history(request).await;
+        self.answer(request, replica::Request::Query(query), respond, relay).await
     }
 
     async fn advise_limit(

@@ -1,6 +1,7 @@
 //! The gRPC services.
 
 mod cluster;
+mod entrance;
 mod hold;
 mod leases;
 mod limits;
@@ -12,7 +13,7 @@ mod watch;
 use std::{sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    bounds::{MAX_HOLD_BYTES, MAX_REQUEST_BYTES},
+    bounds::{MAX_APPLY_BYTES, MAX_HOLD_BYTES, MAX_REQUEST_BYTES},
     internal::peer_service_server::PeerServiceServer,
     v1::{
         self, cluster_service_server::ClusterServiceServer, lease_service_server::LeaseServiceServer,
@@ -20,10 +21,10 @@ use fleetcap_proto::{
     },
 };
 use tokio::sync::Semaphore;
-use tonic::{server::NamedService, transport::Server};
+use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{listener::Listener, runtime::node::Node};
+use crate::{fault::Fault, listener::Listener, runtime::node::Node};
 
 const MAX_WATCHERS: usize = 1_000;
 const MAX_PAGE_SIZE: usize = 1_000;
@@ -57,18 +58,26 @@ pub async fn serve(
         watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
         receiving_snapshot: Arc::new(Semaphore::new(1)),
     };
-    let server = Server::builder()
-        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
-        // Otherwise the leader takes a relay whose agents all give up at once for an attack.
-        .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS_PER_CONNECTION as usize))
-        .http2_keepalive_interval(Some(Duration::from_secs(20)))
-        .add_service(LimitServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+    let limits = LimitServiceServer::new(api.clone());
+    let routes = Routes::new(limits.clone().max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(LeaseServiceServer::new(api.clone()).max_decoding_message_size(MAX_HOLD_BYTES))
         .add_service(ClusterServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(PeerServiceServer::new(api))
         .add_service(health)
         .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
+        .add_service(reflection().build_v1alpha()?)
+        .into_axum_router()
+        .route_service(
+            "/fleetcap.v1.LimitService/ApplyLimits",
+            limits.max_decoding_message_size(MAX_APPLY_BYTES),
+        )
+        .layer(axum::middleware::from_fn_with_state(node.clone(), entrance::check));
+    let server = Server::builder()
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+        // Otherwise the leader takes a relay whose agents all give up at once for an attack.
+        .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS_PER_CONNECTION as usize))
+        .http2_keepalive_interval(Some(Duration::from_secs(20)))
+        .add_routes(routes.into());
     tokio::select! {
         biased;
         () = report_health(&node, reporter) => Ok(()),
@@ -93,4 +102,10 @@ async fn report_health(node: &Node, reporter: HealthReporter) {
 
 fn page_size(requested: u32) -> usize {
     if requested == 0 { MAX_PAGE_SIZE } else { MAX_PAGE_SIZE.min(requested as usize) }
+}
+
+/// `None` for the first page.
+fn numeric_page_token(token: &str) -> Result<Option<u64>, Fault> {
+    let number = (!token.is_empty()).then(|| token.parse()).transpose();
+    number.map_err(|_| Fault::invalid("page_token", "pass on a next_page_token as it is"))
 }

@@ -21,6 +21,11 @@ impl PeerService for Api {
 
     async fn deliver(&self, request: Request<DeliverRequest>) -> Result<Response<DeliverResponse>, Status> {
         self.check_cluster(request.get_ref().cluster_id)?;
+        if let Some(sender) =
+            request.get_ref().sender.as_ref().filter(|it| it.raft_id != self.node.introduction.raft_id)
+        {
+            self.node.directory().note(sender);
+        }
         for bytes in &request.get_ref().messages {
             self.take_in(bytes).await?;
         }

@@ -2,18 +2,21 @@
 
 use std::{error::Error, time::Duration};
 
+use fleetcap_proto::{
+    Channel,
+    internal::{Author, Change},
+};
 use tokio::{sync::watch, time::timeout};
-use tonic::{Code, Request, Response, Status, metadata::MetadataValue, transport::Channel};
+use tonic::{Code, Request, Response, Status, metadata::MetadataValue};
 
 use super::Api;
 use crate::{
+    auth::{Pass, RELAYED},
     fault::Fault,
     replica::{self, Reply},
-    runtime::node::Leadership,
+    runtime::{node::Leadership, unix_ms},
 };
 
-/// On a request: do not relay it again, or two nodes with stale views could pass it back and forth.
-const RELAYED: &str = "fleetcap-relayed";
 /// On a status: nothing was done.
 const NOT_LEADER: &str = "fleetcap-not-leader";
 /// Sees an election out.
@@ -31,6 +34,8 @@ pub enum Repeat {
 }
 
 pub struct Route {
+    pub pass: Pass,
+    /// It is not relayed again, or two nodes with stale views could pass it back and forth.
     relayed: bool,
     leadership: watch::Receiver<Leadership>,
 }
@@ -49,6 +54,7 @@ impl Route {
 impl Api {
     pub(super) fn route<T>(&self, request: &Request<T>) -> Route {
         Route {
+            pass: pass_of(request),
             relayed: request.metadata().contains_key(RELAYED),
             leadership: self.node.leadership.subscribe(),
         }
@@ -115,12 +121,13 @@ impl Api {
         relay: impl Fn(Channel, Request<Q>) -> F,
     ) -> Result<Response<A>, Status> {
         let repeat =
-            if matches!(work, replica::Request::Query(_)) { Repeat::Harmless } else { Repeat::Never };
-        let (message, work, respond, relay) = (request.get_ref(), &work, &respond, &relay);
+            if matches!(work, replica::Request::Change(..)) { Repeat::Never } else { Repeat::Harmless };
+        let (message, pass, work, respond, relay) =
+            (request.get_ref(), &pass_of(&request), &work, &respond, &relay);
         let attempt = |leadership| async move {
             match leadership {
                 Leadership::Remote(_, channel) => {
-                    Ok(relay(channel, relayed(message.clone())).await?.into_inner())
+                    Ok(relay(channel, relayed(pass, message.clone())).await?.into_inner())
                 }
                 _ => Ok(respond(self.node.request(work.clone()).await?)),
             }
@@ -129,9 +136,20 @@ impl Api {
     }
 }
 
-pub fn relayed<T>(message: T) -> Request<T> {
+pub fn pass_of<T>(request: &Request<T>) -> Pass {
+    request.extensions().get::<Pass>().expect("every call has been through the entrance").clone()
+}
+
+/// A change in the name of whoever sent the request.
+pub fn change_by<T>(request: &Request<T>, change: Change) -> replica::Request {
+    let caller = pass_of(request).access().caller.to_string();
+    replica::Request::Change(change, Author { caller, unix_ms: unix_ms() })
+}
+
+pub fn relayed<T>(pass: &Pass, message: T) -> Request<T> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert(RELAYED, MetadataValue::from_static("1"));
+    let caller = pass.access().caller.parse().unwrap_or(MetadataValue::from_static(""));
+    request.metadata_mut().insert(RELAYED, caller);
     request
 }
 
@@ -149,7 +167,9 @@ impl From<Fault> for Status {
     fn from(fault: Fault) -> Self {
         let code = match fault {
             Fault::Invalid(_) => Code::InvalidArgument,
-            Fault::UnknownLimit(_) | Fault::UnknownLease(_) => Code::NotFound,
+            Fault::UnknownLimit(_) | Fault::UnknownLease(_) | Fault::UnknownMember(_) => Code::NotFound,
+            Fault::Precondition(_) => Code::FailedPrecondition,
+            Fault::Denied(_) => Code::PermissionDenied,
             Fault::StaleVersion { .. } => Code::Aborted,
             Fault::Exhausted(_) => Code::ResourceExhausted,
             Fault::NotLeader | Fault::OutcomeUnknown | Fault::Superseded | Fault::Silent => Code::Unavailable,

@@ -11,21 +11,52 @@ use prost::Message;
 
 use crate::{
     fault::{Fault, parse_name},
-    state::{DEFAULT_GRACE_MS, DEFAULT_LEASE_TTL_MS},
+    state::{DEFAULT_GRACE_MS, DEFAULT_LEASE_TTL_MS, MAX_LIMITS},
 };
 
 const LEASE_TTL_SECONDS: RangeInclusive<u64> = 1..=3_600;
 const GRACE_SECONDS: RangeInclusive<u64> = 0..=86_400;
+const REVERT_SECONDS: RangeInclusive<u64> = 1..=30 * 86_400;
 const COUNTS: RangeInclusive<u32> = 0..=MAX_CONCURRENT;
 const SHARES: RangeInclusive<u32> = 1..=1_000;
 /// With the other settings, that still fits one log entry.
 const MAX_OVERRIDES_BYTES: usize = 24 * 1024;
+
+/// The limits of an `ApplyLimits`.
+pub fn check_all(requests: &[SetLimitRequest]) -> Result<Vec<SetLimit>, Fault> {
+    if requests.len() > MAX_LIMITS {
+        return Err(Fault::invalid(
+            "limits",
+            format!("there are {}; use at most {MAX_LIMITS}", requests.len()),
+        ));
+    }
+    let check_one = |request: &SetLimitRequest| {
+        let misplaced = [
+            ("clear", !request.clear.is_empty()),
+            ("if_version", request.if_version.is_some()),
+            ("revert_after", request.revert_after.is_some()),
+        ];
+        match misplaced.iter().find(|(_, given)| *given) {
+            Some((field, _)) => Err(Fault::invalid(field, "it is only for SetLimit")),
+            None => check(request),
+        }
+    };
+    requests
+        .iter()
+        .enumerate()
+        .map(|(index, request)| check_one(request).map_err(|fault| fault.in_entry(index)))
+        .collect()
+}
 
 pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
     parse_name("name", &request.name)?;
     let given = SetLimit {
         name: request.name.clone(),
         if_version: request.if_version,
+        revert_after_ms: request
+            .revert_after
+            .map(|time| millis("revert_after", time, REVERT_SECONDS).map(u64::from))
+            .transpose()?,
         max_concurrent: within("max_concurrent", request.max_concurrent, COUNTS)?,
         lease_ttl_ms: request.lease_ttl.map(|ttl| millis("lease_ttl", ttl, LEASE_TTL_SECONDS)).transpose()?,
         grace_ms: request.grace.map(|grace| millis("grace", grace, GRACE_SECONDS)).transpose()?,

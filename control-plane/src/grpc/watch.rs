@@ -10,14 +10,13 @@ use tonic::{Request, Status, Streaming};
 
 use super::{
     Api, MAX_WATCHERS,
-    route::{PATIENCE, Repeat, relayed},
+    route::{PATIENCE, Repeat, pass_of, relayed},
 };
 use crate::{
     fault::{Fault, parse_optional_name},
     replica::{self, Query},
     runtime::{
         node::{Input, Leadership},
-        peers::lazy_channel,
         watchers::Mailbox,
     },
 };
@@ -36,14 +35,15 @@ enum Feed {
 impl Api {
     pub(super) async fn watch(&self, request: Request<WatchLimitsRequest>) -> Result<WatchStream, Status> {
         let (message, only) = (request.get_ref(), &parse_optional_name("name", &request.get_ref().name)?);
+        let pass = &pass_of(&request);
         let too_many = |_| Fault::Exhausted(format!("a node serves at most {MAX_WATCHERS} watches"));
         let seat = self.watchers.clone().try_acquire_owned().map_err(too_many)?;
         let attempt = |leadership| async move {
             if let Leadership::Remote(address, _) = leadership {
                 // On the shared connection, what a slow watcher left unread would use up the agents' window.
-                let leader = lazy_channel(&address);
+                let leader = self.node.dial(&address);
                 let responses =
-                    LimitServiceClient::new(leader).watch_limits(relayed(message.clone())).await?;
+                    LimitServiceClient::new(leader).watch_limits(relayed(pass, message.clone())).await?;
                 return Ok(Feed::Relayed(Box::new(responses.into_inner())));
             }
             self.node.request(replica::Request::Query(Query::Barrier)).await?;
@@ -57,7 +57,9 @@ impl Api {
         // With no queue here, what a slow reader has not taken stays in the mailbox, where it is coalesced.
         let (responses, unsent) = mpsc::channel(1);
         tokio::spawn(async move {
+            let pass = route.pass.clone();
             let status = tokio::select! {
+                status = pass.revoked() => Some(status),
                 status = feed.pump(&responses) => status,
                 () = route.leader_changed() => None,
                 () = responses.closed() => None,

@@ -6,10 +6,10 @@ use fleetcap_proto::{
     Account, AgentId, LeaseId, LimitName, Moment, SlotId,
     bounds::{MAX_LEASES_PER_AGENT, MAX_POD_NAME_BYTES, MAX_SLOTS_PER_AGENT},
     internal::{Change, OpenLease},
-    v1::{Attach, Expired, Open, OpenRefused, Opened, ToAgent},
+    v1::{Attach, Expired, Open, OpenRefused, Opened, Recall, ToAgent},
 };
 
-use super::{Leader, StreamId, renewal::terms};
+use super::{Access, Leader, StreamId, renewal::terms};
 use crate::{
     fault::{Fault, parse_name},
     state::{Applied, State},
@@ -30,7 +30,8 @@ impl Leader {
         if attach.term != self.term || attach.epoch <= last_epoch {
             return Err(Fault::Superseded);
         }
-        let leases = self.check_attach(&attach)?;
+        let access = self.stream(from).access.clone();
+        let leases = self.check_attach(&attach, &access)?;
 
         if let Some(older) = self.agents.get(&agent_id).and_then(|agent| agent.stream) {
             self.close_stream(now, older, Fault::Superseded, state);
@@ -38,9 +39,11 @@ impl Leader {
         let agent = self.agents.entry(agent_id).or_default();
         agent.epoch = attach.epoch;
         agent.stream = Some(from);
+        agent.caller = access.caller.clone();
         self.stream(from).agent = Some((agent_id, attach.pod));
         for (lease, holdings) in leases {
-            if self.leases.contains_key(&lease) {
+            // A lease on a limit that the caller may no longer use is left to expire.
+            if self.leases.get(&lease).is_some_and(|tenure| access.allows_limit(&tenure.limit)) {
                 self.bind(now, from, lease, &holdings, state);
             } else {
                 self.send(from, ToAgent::Expired(Expired { lease_id: lease.0, forced: false }));
@@ -50,7 +53,11 @@ impl Leader {
     }
 
     /// All of it is checked first, so that a bad report changes nothing.
-    fn check_attach(&self, attach: &Attach) -> Result<BTreeMap<LeaseId, Holdings>, Fault> {
+    fn check_attach(&self, attach: &Attach, access: &Access) -> Result<BTreeMap<LeaseId, Holdings>, Fault> {
+        if self.agents.get(&AgentId(attach.agent_id)).is_some_and(|agent| !access.may_act_for(&agent.caller))
+        {
+            return Err(Fault::Denied("agent_id: it is another caller's".into()));
+        }
         if attach.pod.len() > MAX_POD_NAME_BYTES {
             return Err(Fault::invalid("pod", format!("a name is at most {MAX_POD_NAME_BYTES} bytes long")));
         }
@@ -77,6 +84,9 @@ impl Leader {
             if tenure.agent != AgentId(attach.agent_id) {
                 return Err(Fault::invalid("lease_id", format!("lease {} is another agent's", lease.0)));
             }
+            if !access.may_act_for(&tenure.caller) {
+                return Err(Fault::Denied(format!("lease_id: lease {} is another caller's", lease.0)));
+            }
             if !limits.insert(&tenure.limit) {
                 return Err(Fault::invalid("holdings", format!("limit \"{}\" appears twice", tenure.limit)));
             }
@@ -92,7 +102,8 @@ impl Leader {
 
     pub(super) fn open(&mut self, from: StreamId, open: &Open, state: &State) -> Result<(), Fault> {
         let limit = parse_name("limit", &open.limit)?;
-        if let Err(fault) = state.check_can_open(&limit) {
+        let access = self.stream(from).access.clone();
+        if let Err(fault) = self.check_may_open(&access, &limit).and_then(|()| state.check_can_open(&limit)) {
             self.refuse_open(from, &limit, &fault);
             return Ok(());
         }
@@ -104,9 +115,15 @@ impl Leader {
             return Err(Fault::invalid("limit", format!("this stream already has a lease on \"{limit}\"")));
         }
         let (agent, pod) = stream.agent.clone().expect("only an attached stream gets this far");
-        let change = OpenLease { limit: open.limit.clone(), agent_id: agent.0, pod };
+        let change = OpenLease {
+            limit: open.limit.clone(),
+            agent_id: agent.0,
+            pod,
+            caller: access.caller.to_string(),
+        };
         let request_id = self.propose(Change::OpenLease(change));
-        self.opens.insert(request_id, (from, limit));
+        self.opens.insert(request_id, (from, limit, access.caller.clone()));
+        self.usage(&access.caller).leases += 1;
         Ok(())
     }
 
@@ -135,8 +152,10 @@ impl Leader {
     }
 
     fn refuse_open(&mut self, to: StreamId, limit: &LimitName, fault: &Fault) {
-        let unknown_limit = matches!(fault, Fault::UnknownLimit(_));
-        let refusal = OpenRefused { limit: limit.to_string(), unknown_limit, detail: fault.to_string() };
+        let (unknown_limit, unauthorized) =
+            (matches!(fault, Fault::UnknownLimit(_)), matches!(fault, Fault::Denied(_)));
+        let refusal =
+            OpenRefused { limit: limit.to_string(), unknown_limit, unauthorized, detail: fault.to_string() };
         self.send(to, ToAgent::OpenRefused(refusal));
     }
 
@@ -147,13 +166,22 @@ impl Leader {
         self.agents.entry(tenure.agent).or_default().attached.insert(lease);
         self.stream(stream).leases.insert(limit.clone(), lease);
 
+        let access = self.stream(stream).access.clone();
         let (book, mut orders) = (self.book(&limit), Vec::new());
         book.attach(lease, holdings, &mut orders);
-        if takes_permits {
-            book.enlist(now, lease);
+        let barred = if takes_permits {
+            book.enlist(now, lease, |class| access.allows_class(class))
+        } else {
+            Vec::new()
+        };
+        let slots = book.readings.range(lease.accounts()).count() - 1;
+        self.count_slots(lease, |_| slots);
+        for (slot, permits) in barred {
+            self.send(
+                stream,
+                ToAgent::Recall(Recall { lease_id: lease.0, slot: slot.0, permits, drain: true }),
+            );
         }
-        let slots = book.readings.range(lease.accounts()).count();
-        self.leases.entry(lease).and_modify(|tenure| tenure.slots = slots);
         self.carry_out(&limit, orders);
         if evicted { self.evict(now, lease, state) } else { self.settle(now, &limit, state) }
     }

@@ -89,12 +89,19 @@ impl Book {
         }
     }
 
-    /// Lets the allocator give to the lease and ask of it.
-    pub fn enlist(&mut self, now: Moment, id: LeaseId) {
+    /// Lets the allocator give to the lease and ask of it. Returns what it holds in classes that it may not use.
+    pub fn enlist(&mut self, now: Moment, id: LeaseId, may_use: impl Fn(&str) -> bool) -> Vec<(SlotId, u32)> {
+        let mut barred = Vec::new();
         for &account in self.readings.range(id.accounts()).map(|(account, _)| account) {
-            let name = self.ledger.name(account).expect("an open slot has an account").clone();
-            self.allocator.join(now, account, name, self.ledger.count(account));
+            let (name, count) =
+                (self.ledger.name(account).expect("an open slot has an account"), self.ledger.count(account));
+            if may_use(&name.class) {
+                self.allocator.join(now, account, name.clone(), count);
+            } else if count > 0 {
+                barred.push((account.slot, count));
+            }
         }
+        barred
     }
 
     pub fn withdraw(&mut self, id: LeaseId) {

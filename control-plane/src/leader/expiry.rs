@@ -70,7 +70,9 @@ impl Leader {
             // Under `hold` nothing else would end an evicted pod's calls.
             self.expel(stream, id, forced || evicted);
         }
+        self.count_slots(id, |_| 0);
         let Some(tenure) = self.leases.remove(&id) else { return };
+        self.usage(&tenure.caller).leases -= 1;
         self.expiry_checks.remove(&(tenure.check_at, id));
         if let Some(agent) = self.agents.get_mut(&tenure.agent) {
             agent.attached.remove(&id);

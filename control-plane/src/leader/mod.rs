@@ -3,6 +3,7 @@
 //! A `Leader` is made once its node has applied an entry of its own term (R1), and dropped when the term ends,
 //! with all its counts and streams (R4). Whatever must outlive it goes through the log.
 
+mod access;
 mod attach;
 mod book;
 mod expiry;
@@ -10,21 +11,26 @@ mod permits;
 mod renewal;
 mod slots;
 mod streams;
+mod timed;
 mod traffic;
 mod view;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use fleetcap_proto::{
     AgentId, LeaseId, LimitName, Moment,
-    internal::{Change, Command, LeaseRecord},
+    internal::{Author, Change, Command, LeaseRecord},
     v1::{RenewNow, ToAgent, ToLeader},
 };
 
+pub use access::Access;
 use book::Book;
 use streams::{Agent, Stream};
 pub use streams::{StreamId, StreamOutput};
-pub use view::view_settings;
+pub use view::{timestamp, view_settings};
 
 use crate::{
     fault::Fault,
@@ -41,16 +47,21 @@ pub struct Leader {
     leases: BTreeMap<LeaseId, Tenure>,
     agents: BTreeMap<AgentId, Agent>,
     streams: BTreeMap<StreamId, Stream>,
+    /// By caller.
+    usage: BTreeMap<Arc<str>, access::Usage>,
 
     /// When to look at each lease again. Renewals leave it alone, so an entry may be early.
     expiry_checks: BTreeSet<(Moment, LeaseId)>,
     book_wakeups: BTreeSet<(Moment, LimitName)>,
     sweep_at: Moment,
+    restore_wait_ends: Moment,
+    /// The versions whose revert has been proposed.
+    reverting: BTreeSet<(LimitName, u64)>,
 
     /// In the order of the quorum rounds that they wait for.
     renewals: VecDeque<renewal::Waiting>,
     /// By request id.
-    opens: BTreeMap<u64, (StreamId, LimitName)>,
+    opens: BTreeMap<u64, (StreamId, LimitName, Arc<str>)>,
     /// Kept, in order, until Raft takes them.
     proposals: VecDeque<Command>,
     last_request_id: u64,
@@ -64,6 +75,7 @@ pub struct Leader {
 struct Tenure {
     limit: LimitName,
     agent: AgentId,
+    caller: Arc<str>,
     stream: Option<StreamId>,
     /// When the last renewal arrived, or when this leader first knew the lease.
     renewed_at: Moment,
@@ -73,7 +85,7 @@ struct Tenure {
     evicted: bool,
     /// Its agent is shutting down.
     leaving: bool,
-    /// How many are open.
+    /// How many are open, besides slot 0.
     slots: usize,
 }
 
@@ -101,6 +113,9 @@ impl Leader {
             leases: BTreeMap::new(),
             agents: BTreeMap::new(),
             streams: BTreeMap::new(),
+            usage: BTreeMap::new(),
+            restore_wait_ends: timed::restore_wait_end(now, state),
+            reverting: BTreeSet::new(),
             expiry_checks: BTreeSet::new(),
             book_wakeups: BTreeSet::new(),
             sweep_at: now + streams::SWEEP_INTERVAL,
@@ -157,10 +172,13 @@ impl Leader {
         state: &State,
     ) {
         match outcome {
-            Ok(Applied::LimitSet(name)) => self.announce(now, name, state),
-            Ok(Applied::LimitDeleted(name)) => {
-                self.traffic.remove(name);
-                self.announce(now, name, state);
+            Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(now, name, state),
+            Ok(Applied::LimitsApplied(revisions)) => {
+                let names = revisions.iter().filter_map(|revision| revision.limit.parse().ok());
+                names.for_each(|name| self.announce(now, &name, state));
+            }
+            Ok(Applied::RestoreWaitEnded) => {
+                self.changed.extend(state.limits_after("").map(|(name, _)| name.clone()))
             }
             Ok(Applied::Enforced(name)) => self.settle(now, name, state),
             Ok(Applied::LeaseOpened(id)) => {
@@ -169,9 +187,10 @@ impl Leader {
             Ok(Applied::CeilingSet(account, ceiling)) => self.apply_ceiling(now, *account, *ceiling, state),
             Ok(Applied::LeaseEvicted(id)) => self.evict(now, *id, state),
             Ok(Applied::LeaseEnded { lease, forced }) => self.forget(now, *lease, *forced, state),
-            Ok(Applied::Nothing) | Err(_) => {}
+            Ok(Applied::Nothing | Applied::MemberChanged) | Err(_) => {}
         }
-        if let Some((stream, limit)) = request_id.and_then(|id| self.opens.remove(&id)) {
+        if let Some((stream, limit, caller)) = request_id.and_then(|id| self.opens.remove(&id)) {
+            self.usage(&caller).leases -= 1;
             self.answer_open(now, stream, limit, outcome, state);
         }
     }
@@ -179,6 +198,7 @@ impl Leader {
     pub fn handle_timeout(&mut self, now: Moment, state: &State) {
         self.expire_overdue(now, state);
         self.close_silent_streams(now, state);
+        self.end_restore_wait_if_due(now);
         while let Some((_, name)) = self.book_wakeups.first().filter(|(at, _)| *at <= now).cloned() {
             self.settle(now, &name, state);
         }
@@ -187,7 +207,7 @@ impl Leader {
     pub fn next_timeout(&self) -> Moment {
         let expiry = self.expiry_checks.first().map_or(Moment::NEVER, |(at, _)| *at);
         let wakeup = self.book_wakeups.first().map_or(Moment::NEVER, |(at, _)| *at);
-        expiry.min(wakeup).min(self.sweep_at)
+        expiry.min(wakeup).min(self.sweep_at).min(self.restore_wait_ends)
     }
 
     pub fn poll_output(&mut self) -> Option<StreamOutput> {
@@ -196,9 +216,18 @@ impl Leader {
 
     /// Queues a change, and returns its request id.
     pub fn propose(&mut self, change: Change) -> u64 {
+        self.propose_as(None, change)
+    }
+
+    pub fn propose_as(&mut self, author: Option<Author>, change: Change) -> u64 {
         self.last_request_id += 1;
         let request_id = self.last_request_id;
-        self.proposals.push_back(Command { decided_term: self.term, request_id, change: Some(change) });
+        self.proposals.push_back(Command {
+            decided_term: self.term,
+            request_id,
+            change: Some(change),
+            author,
+        });
         request_id
     }
 
@@ -225,12 +254,14 @@ impl Leader {
         let check_at = expiry::due(now, record);
         self.expiry_checks.insert((check_at, id));
         self.changed.insert(limit.clone());
-        let agent = AgentId(record.agent_id);
+        let (agent, caller) = (AgentId(record.agent_id), Arc::from(record.caller.as_str()));
+        self.usage(&caller).leases += 1;
         self.leases.insert(
             id,
             Tenure {
                 limit,
                 agent,
+                caller,
                 stream: None,
                 renewed_at: now,
                 check_at,
@@ -244,6 +275,9 @@ impl Leader {
 
     /// Acts on new settings, and has the limit's agents fetch them.
     fn announce(&mut self, now: Moment, name: &LimitName, state: &State) {
+        if state.live_limit(name).is_err() {
+            self.traffic.remove(name);
+        }
         if let (Some(book), Some(limit)) = (self.books.get_mut(name), state.limit(name.as_str()))
             && book.follow(limit)
         {

@@ -1,7 +1,7 @@
 //! Opens and closes the slots that agents speak of.
 
 use fleetcap_proto::{
-    Account, LimitName, Moment, SlotId, SlotName,
+    Account, LeaseId, LimitName, Moment, SlotId, SlotName,
     bounds::MAX_SLOTS_PER_AGENT,
     v1::{CloseSlot, Saturated},
 };
@@ -25,18 +25,19 @@ impl Leader {
         (class, key): (&str, &str),
         state: &State,
     ) -> Result<Option<Saturated>, Fault> {
-        let refusal = |unknown_class| {
-            Ok(Some(Saturated {
-                lease_id: account.lease.0,
-                slot: account.slot.0,
-                quiet_ms: QUIET_MS,
-                unknown_class,
-            }))
+        let (lease_id, slot) = (account.lease.0, account.slot.0);
+        let nothing = Saturated { lease_id, slot, quiet_ms: QUIET_MS, ..Default::default() };
+        let refusal = |unknown_class| Ok(Some(Saturated { unknown_class, ..nothing }));
+        let (Some(book), Some(tenure)) = (self.books.get_mut(limit), self.leases.get(&account.lease)) else {
+            return refusal(false);
         };
-        let (Some(book), Some(tenure)) = (self.books.get_mut(limit), self.leases.get_mut(&account.lease))
+        let Some(access) = tenure.stream.and_then(|id| self.streams.get(&id)).map(|stream| &stream.access)
         else {
             return refusal(false);
         };
+        if !access.allows_class(class) {
+            return Ok(Some(Saturated { unauthorized: true, ..nothing }));
+        }
         let defined = class.is_empty()
             || state.limit(limit.as_str()).is_some_and(|limit| limit.record.classes.contains_key(class));
         if let Some(known) = book.ledger.name(account) {
@@ -53,15 +54,22 @@ impl Leader {
         if name.is_default() {
             return Err(Fault::invalid("slot", "only slot 0 is for calls with no class and no key"));
         }
-        let has_room = tenure.slots < MAX_SLOTS_PER_AGENT
+        let has_room = tenure.slots + 1 < MAX_SLOTS_PER_AGENT
+            && (key.is_empty() || self.usage[&tenure.caller].slots < access.max_keys)
             && book.ledger.len() < MAX_SLOTS_PER_LIMIT
             && state.record_count() + self.proposals.len() < MAX_RECORDS;
         if !defined || !has_room || !tenure.takes_permits() {
             return refusal(!defined);
         }
-        tenure.slots += 1;
         book.open_slot(now, account, name);
+        self.count_slots(account.lease, |slots| slots + 1);
         Ok(None)
+    }
+
+    pub(super) fn count_slots(&mut self, lease: LeaseId, change: impl FnOnce(usize) -> usize) {
+        let Some(tenure) = self.leases.get_mut(&lease) else { return };
+        let (usage, slots) = (self.usage.entry(tenure.caller.clone()).or_default(), change(tenure.slots));
+        usage.slots = usage.slots + slots - std::mem::replace(&mut tenure.slots, slots);
     }
 
     pub(super) fn close_slot(
@@ -79,7 +87,7 @@ impl Leader {
         let (book, mut orders) = (self.book(&limit), Vec::new());
         if book.readings.contains_key(&account) {
             book.close_slot(account, &mut orders);
-            self.leases.entry(account.lease).and_modify(|tenure| tenure.slots -= 1);
+            self.count_slots(account.lease, |slots| slots - 1);
             self.carry_out(&limit, orders);
             self.settle(now, &limit, state);
         }

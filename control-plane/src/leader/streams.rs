@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -11,7 +12,7 @@ use fleetcap_proto::{
     v1::{Hello, ToAgent, ToLeader},
 };
 
-use super::Leader;
+use super::{Access, Leader};
 use crate::{fault::Fault, state::State};
 
 pub const MAX_STREAMS: usize = 50_000;
@@ -30,6 +31,7 @@ pub enum StreamOutput {
 }
 
 pub struct Stream {
+    pub access: Arc<Access>,
     /// Set by `Attach`.
     pub agent: Option<(AgentId, String)>,
     pub leases: BTreeMap<LimitName, LeaseId>,
@@ -43,6 +45,7 @@ pub struct Stream {
 /// Kept while the agent has a stream or an attached lease, so that a late `Attach` is known to be late.
 #[derive(Default)]
 pub struct Agent {
+    pub caller: Arc<str>,
     pub epoch: u64,
     pub stream: Option<StreamId>,
     pub attached: BTreeSet<LeaseId>,
@@ -68,7 +71,7 @@ impl Stream {
 }
 
 impl Leader {
-    pub fn handle_stream_opened(&mut self, now: Moment, id: StreamId) {
+    pub fn handle_stream_opened(&mut self, now: Moment, id: StreamId, access: Arc<Access>) {
         if self.streams.len() >= MAX_STREAMS {
             let fault = Fault::Exhausted(format!("a cluster serves at most {MAX_STREAMS} agents"));
             return self.outputs.push_back(StreamOutput::Close(id, fault));
@@ -76,7 +79,7 @@ impl Leader {
         let (leases, opening) = Default::default();
         self.streams.insert(
             id,
-            Stream { agent: None, leases, opening, renewing: false, heard_at: now, paid_at: now },
+            Stream { access, agent: None, leases, opening, renewing: false, heard_at: now, paid_at: now },
         );
         let hello = Hello { cluster_id: self.cluster_id, term: self.term, leader_address: String::new() };
         self.send(id, ToAgent::Hello(hello));

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use fleetcap_proto::{Account, LeaseId, LimitName, Moment, SlotName, internal::LimitRecord, v1};
 
 use super::{Book, Leader, expiry};
-use crate::state::{Limit, State};
+use crate::state::{Limit, State, settings};
 
 const BUSIEST_KEYS: usize = 10;
 
@@ -69,8 +69,17 @@ pub fn view_settings(name: &LimitName, record: &LimitRecord) -> v1::Limit {
         per_key_max: record.per_key_max,
         key_overrides: record.key_overrides.clone(),
         version: record.version,
+        reverts_at: record.temporary.as_ref().and_then(|temporary| timestamp(temporary.until_unix_ms)),
+        reverts_to: record
+            .temporary
+            .as_ref()
+            .map(|_| view_settings(name, &settings::reverted(record)).into_settings()),
         ..Default::default()
     }
+}
+
+pub fn timestamp(unix_ms: u64) -> Option<prost_types::Timestamp> {
+    std::time::UNIX_EPOCH.checked_add(Duration::from_millis(unix_ms)).map(Into::into)
 }
 
 impl Leader {

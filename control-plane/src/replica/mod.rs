@@ -2,26 +2,30 @@
 //!
 //! Feed it with the `handle_*` methods, then call [`Replica::poll`] until that returns `None`.
 
+mod members;
 mod requests;
 mod status;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use fleetcap_proto::{
     LimitName, Moment,
-    internal::{Cluster, Command},
+    internal::Cluster,
     v1::{self, ToLeader},
 };
-use prost::Message as _;
 use raft::prelude::{Entry, Message};
 
+pub use members::Goal;
 pub use requests::{Query, Reply, Request, RequestId};
 
 use crate::{
-    consensus::{Batch, Consensus, Event, PeerInput, Stored},
+    consensus::{Batch, Consensus, Event, PeerInput, Stored, command_in},
     fault::Fault,
-    leader::{Leader, StreamId, StreamOutput},
-    state::{BadImage, State},
+    leader::{Access, Leader, StreamId, StreamOutput},
+    state::{Applied, BadImage, State},
 };
 
 pub const SNAPSHOT_EVERY: u64 = 10_000;
@@ -47,6 +51,7 @@ pub struct Replica {
     changes: BTreeMap<u64, RequestId>,
     /// Operators' queries, with the quorum round that each waits for.
     queries: VecDeque<(u64, RequestId, Query)>,
+    errands: members::Errands,
     outputs: VecDeque<Output>,
 }
 
@@ -61,14 +66,22 @@ pub enum Output {
 
 impl Replica {
     pub fn new(now: Moment, config: Config, stored: Stored) -> Result<Self, BadImage> {
-        let voters: Vec<_> = config.cluster.founders.iter().map(|founder| founder.raft_id).collect();
+        let state = State::decode(&stored.snapshot.data)?.or_founded_by(&config.cluster);
         Ok(Self {
             raft_id: config.raft_id,
             cluster: config.cluster,
             snapshot_every: config.snapshot_every,
-            state: State::decode(&stored.snapshot.data)?,
             applied: stored.snapshot.get_metadata().index,
-            consensus: Consensus::new(now, config.raft_id, &voters, stored, config.seed, &config.logger),
+            consensus: Consensus::new(
+                now,
+                config.raft_id,
+                state.conf_state(),
+                stored,
+                config.seed,
+                &config.logger,
+            ),
+            state,
+            errands: members::Errands::default(),
             leader: None,
             changes: BTreeMap::new(),
             queries: VecDeque::new(),
@@ -86,9 +99,9 @@ impl Replica {
         self.notice_lost_leadership();
     }
 
-    pub fn handle_stream_opened(&mut self, now: Moment, stream: StreamId) {
+    pub fn handle_stream_opened(&mut self, now: Moment, stream: StreamId, access: Arc<Access>) {
         match &mut self.leader {
-            Some(leader) => leader.handle_stream_opened(now, stream),
+            Some(leader) => leader.handle_stream_opened(now, stream, access),
             None => self.outputs.push_back(Output::Stream(StreamOutput::Close(stream, Fault::NotLeader))),
         }
     }
@@ -111,6 +124,14 @@ impl Replica {
         if let Some(leader) = &mut self.leader {
             leader.handle_timeout(now, &self.state);
         }
+        self.tend_members(now);
+    }
+
+    /// Call it several times a second. Only temporary changes end by it.
+    pub fn handle_wall_clock(&mut self, unix_ms: u64) {
+        if let Some(leader) = &mut self.leader {
+            leader.revert_what_is_due(unix_ms, &self.state);
+        }
     }
 
     pub fn hand_over(&mut self, now: Moment) {
@@ -129,7 +150,7 @@ impl Replica {
                 return Some(output);
             }
             if let Some(leader) = &mut self.leader {
-                leader.offer_proposals(|command| self.consensus.propose(|| command.encode_to_vec()));
+                leader.offer_proposals(|command| self.consensus.propose(command));
             }
             if now >= self.round_due_at() {
                 self.consensus.begin_round(now);
@@ -177,10 +198,11 @@ impl Replica {
 
     fn apply(&mut self, now: Moment, entry: &Entry) {
         self.applied = entry.index;
-        let command = Command::decode(&*entry.data).expect("entries are checked on arrival");
+        let command = command_in(entry).expect("entries are checked on arrival");
         let ours = self.leader.as_ref().is_some_and(|leader| leader.term() == command.decided_term);
         let request_id = ours.then_some(command.request_id);
         let outcome = self.state.apply(entry.index, entry.term, command);
+        let members_changed = outcome == Ok(Applied::MemberChanged);
 
         if let Some(leader) = &mut self.leader {
             leader.handle_applied(now, request_id, &outcome, &self.state);
@@ -195,9 +217,19 @@ impl Replica {
 
         // A snapshot costs as much as the state is large, so a larger state waits for more entries.
         let interval = self.snapshot_every.max(self.state.record_count() as u64 / 4);
-        if self.consensus.entries_since_snapshot(self.applied) >= interval {
-            self.consensus.compact(entry, self.state.encode(), self.snapshot_every / 10);
+        // raft-rs makes a new member throw away a snapshot that does not list it.
+        if members_changed || self.consensus.entries_since_snapshot(self.applied) >= interval {
+            self.consensus.compact(
+                entry,
+                self.state.encode(),
+                self.state.conf_state(),
+                self.snapshot_every / 10,
+            );
         }
+        if members_changed {
+            self.notice_lost_leadership();
+        }
+        self.note_applied_to_members(now, request_id, members_changed);
     }
 
     fn confirm(&mut self, now: Moment, round: u64) {
@@ -217,7 +249,9 @@ impl Replica {
         };
         tracing::info!(term = leader.term(), "no longer the leader");
         self.outputs.extend(leader.step_down().map(Output::Stream));
-        let changes = std::mem::take(&mut self.changes).into_values();
+        let changes = std::mem::take(&mut self.changes)
+            .into_values()
+            .chain(std::mem::take(&mut self.errands).abandon());
         self.outputs.extend(changes.map(|id| Output::Reply(id, Err(Fault::OutcomeUnknown))));
         self.outputs
             .extend(self.queries.drain(..).map(|(_, id, _)| Output::Reply(id, Err(Fault::NotLeader))));

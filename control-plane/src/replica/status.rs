@@ -2,7 +2,7 @@
 
 use fleetcap_proto::{
     Moment,
-    internal::Founder,
+    internal::MemberRecord,
     v1::{GetStatusResponse, Member},
 };
 
@@ -19,26 +19,29 @@ impl Replica {
         Some((id, self.consensus.term()))
     }
 
-    /// Only a leader knows about the other members.
-    pub fn status(&self, now: Moment) -> GetStatusResponse {
+    /// Only a leader knows about the other members. `describe` gives a member's address and version.
+    pub fn status(&self, now: Moment, describe: impl Fn(u64) -> (String, String)) -> GetStatusResponse {
         let leading = self.leader.is_some();
-        let member = |founder: &Founder| {
-            let this_node = founder.raft_id == self.raft_id;
+        let member = |(&id, record): (&u64, &MemberRecord)| {
+            let (this_node, (address, version)) = (id == self.raft_id, describe(id));
             let role = match (leading, this_node) {
+                _ if record.learner => "learner",
                 (true, true) => "leader",
                 (true, false) => "follower",
                 (false, _) => "unknown",
             };
             Member {
-                node_id: founder.node_id.clone(),
-                address: founder.address.clone(),
+                node_id: record.node_id.clone(),
+                address,
+                version,
                 role: role.into(),
                 reachable: (leading || this_node)
-                    .then(|| this_node || self.consensus.has_heard_from(now, founder.raft_id)),
-                lag: leading.then(|| self.consensus.lag(founder.raft_id).try_into().unwrap_or(u32::MAX)),
+                    .then(|| this_node || self.consensus.has_heard_from(now, id)),
+                lag: leading.then(|| self.consensus.lag(id).try_into().unwrap_or(u32::MAX)),
             }
         };
-        let members: Vec<_> = self.cluster.founders.iter().map(member).collect();
+        let mut members: Vec<_> = self.state.members().iter().map(member).collect();
+        members.sort_by(|a, b| a.node_id.cmp(&b.node_id));
         GetStatusResponse {
             cluster_id: format!("{:016x}", self.cluster.id),
             leader: members
@@ -49,6 +52,7 @@ impl Replica {
             term: self.consensus.term(),
             commit_index: self.consensus.commit_index(),
             members,
+            restore_wait: self.leader().and_then(|leader| leader.restore_wait_left(now)?.try_into().ok()),
         }
     }
 }

@@ -32,9 +32,10 @@ pub struct Sample {
 
 type Reading = fn(&v1::Limit) -> Option<u32>;
 
-/// A node that does not lead knows only the first.
-const LIMIT_GAUGES: [(&str, &str, Reading); 8] = [
+/// A node that does not lead knows only the first two.
+const LIMIT_GAUGES: [(&str, &str, Reading); 9] = [
     ("fleetcap_limit_max_concurrent", "The cap.", |limit| limit.max_concurrent),
+    ("fleetcap_limit_observing", "1 under observe.", |limit| Some((limit.mode == "observe").into())),
     ("fleetcap_limit_granted", "Permits that pods hold.", |limit| limit.granted),
     ("fleetcap_limit_in_flight", "Calls running, as pods last reported.", |limit| limit.in_flight),
     ("fleetcap_limit_waiting", "Callers waiting, as pods last reported.", |limit| limit.waiting),

@@ -1,5 +1,6 @@
 //! Runs a replica in real time: one task owns it, and one thread owns the disk.
 
+pub mod directory;
 pub mod metrics;
 pub mod node;
 pub mod peers;
@@ -9,7 +10,7 @@ use std::{
     collections::BTreeMap,
     io,
     sync::{Arc, mpsc::SyncSender},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use fleetcap_proto::{Moment, v1::HoldResponse};
@@ -46,6 +47,8 @@ pub struct Runtime {
     requests_made: u64,
     watchers: Watchers,
     known_leader: Option<(u64, u64)>,
+    /// The last entry whose effect on the members has been passed on.
+    followed: Option<u64>,
 }
 
 impl Runtime {
@@ -54,7 +57,6 @@ impl Runtime {
         node: Arc<Node>,
         replica: Replica,
         mut store: impl Store + Send + 'static,
-        peers: Peers,
     ) -> io::Result<Self> {
         let (disk, batches) = std::sync::mpsc::sync_channel::<Batch>(1);
         let (report, written) = mpsc::channel(1);
@@ -64,10 +66,10 @@ impl Runtime {
             batches.into_iter().map(write).try_for_each(|outcome| report.blocking_send(outcome))
         })?;
         Ok(Self {
+            peers: Peers::new(node.clone()),
             node,
             replica,
             origin: Instant::now(),
-            peers,
             disk,
             written,
             streams: BTreeMap::new(),
@@ -75,6 +77,7 @@ impl Runtime {
             requests_made: 0,
             watchers: Watchers::default(),
             known_leader: None,
+            followed: None,
         })
     }
 
@@ -106,9 +109,14 @@ impl Runtime {
             if now >= self.replica.next_timeout() {
                 self.replica.handle_timeout(now);
             }
+            if now >= publish_at {
+                self.replica.handle_wall_clock(unix_ms());
+            }
             while let Some(output) = self.replica.poll(now) {
+                self.follow_members();
                 self.carry_out(now, output);
             }
+            self.follow_members();
             self.announce_leader();
             if now >= publish_at {
                 publish_at = now + PUBLISH_INTERVAL;
@@ -127,9 +135,9 @@ impl Runtime {
 
     fn handle(&mut self, now: Moment, input: Input) {
         match input {
-            Input::StreamOpened(id, sink) => {
+            Input::StreamOpened(id, access, sink) => {
                 self.streams.insert(id, sink);
-                self.replica.handle_stream_opened(now, id);
+                self.replica.handle_stream_opened(now, id, access);
             }
             Input::StreamMessage(id, message) => {
                 self.node.metrics.count_received(&message);
@@ -139,7 +147,7 @@ impl Runtime {
             Input::Request(request, reply) => {
                 self.requests_made += 1;
                 self.replies.insert(RequestId(self.requests_made), reply);
-                self.replica.handle_request(RequestId(self.requests_made), request);
+                self.replica.handle_request(now, RequestId(self.requests_made), request);
             }
             Input::Watch(mailbox) if self.replica.leader().is_some() => {
                 self.watchers.add(&mailbox, &self.replica, now)
@@ -165,7 +173,7 @@ impl Runtime {
                 }
             }
             Output::Stream(StreamOutput::Close(id, fault)) => {
-                if matches!(fault, Fault::Invalid(_) | Fault::Exhausted(_)) {
+                if matches!(fault, Fault::Invalid(_) | Fault::Exhausted(_) | Fault::Denied(_)) {
                     tracing::warn!(cause = ?fault.to_string(), "closed an agent's stream");
                 }
                 drop(self.streams.remove(&id).map(|sink| sink.responses.try_send(Err(fault.into()))));
@@ -178,15 +186,39 @@ impl Runtime {
         self.replica.handle_stream_closed(now, id);
     }
 
+    fn follow_members(&mut self) {
+        let (applied, members) = (self.replica.applied_index(), self.replica.state().members());
+        if self.followed.replace(applied) != Some(applied) && self.node.directory().follow(members) {
+            let names: Vec<_> = members
+                .values()
+                .map(|it| format!("{}{}", it.node_id, if it.learner { " (learner)" } else { "" }))
+                .collect();
+            tracing::info!(?names, "the members are");
+            self.peers.keep_only(|id| members.contains_key(id));
+            self.node.identity.send_modify(|answer| answer.members = members.keys().copied().collect());
+        }
+    }
+
     fn announce_leader(&mut self) {
         if std::mem::replace(&mut self.known_leader, self.replica.known_leader()) == self.known_leader {
             return;
         }
         self.watchers.clear();
-        self.node.leadership.send_replace(match self.known_leader.map(|(id, _)| self.peers.relay_to(id)) {
+        let leadership = match self.known_leader {
             None => Leadership::Unknown,
-            Some(None) => Leadership::Local,
-            Some(Some((address, channel))) => Leadership::Remote(address, channel),
-        });
+            Some((id, _)) if id == self.node.introduction.raft_id => Leadership::Local,
+            // Relayed calls do not share a connection with Raft.
+            Some((id, _)) => {
+                let address = self.node.directory().address(id);
+                address.map_or(Leadership::Unknown, |address| {
+                    Leadership::Remote(address.clone(), self.node.dial(&address))
+                })
+            }
+        };
+        self.node.leadership.send_replace(leadership);
     }
+}
+
+pub fn unix_ms() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -1,24 +1,36 @@
 //! How the gRPC and HTTP handlers reach the task that owns the replica.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+    time::Duration,
+};
 
 use fleetcap_proto::{
-    Address, Moment,
-    internal::IdentifyResponse,
-    v1::{HoldResponse, ToLeader},
+    Address, Channel, Credentials, Moment,
+    internal::{IdentifyRequest, IdentifyResponse, Sender, peer_service_client::PeerServiceClient},
+    v1::{GetStatusResponse, HoldResponse, ToLeader},
 };
 use tokio::sync::{mpsc, oneshot, watch};
-use tonic::{Status, transport::Channel};
+use tonic::Status;
 
-use super::{metrics::Metrics, watchers::Mailbox};
+use super::{directory::Directory, metrics::Metrics, watchers::Mailbox};
 use crate::{
+    auth::Guard,
     consensus::PeerInput,
     fault::Fault,
-    leader::StreamId,
+    leader::{Access, StreamId},
     replica::{Replica, Reply, Request},
 };
 
+/// Includes looking the name up, which takes five seconds when the first name server is down.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub struct Node {
+    pub guard: Guard,
+    /// What it shows to the other nodes, and tells them of itself.
+    pub credentials: Credentials,
+    pub introduction: Sender,
+    pub directory: Mutex<Directory>,
     pub inputs: mpsc::Sender<Input>,
     /// Apart from the rest, so that a crowd of agents cannot delay a heartbeat.
     pub peer_inputs: mpsc::Sender<PeerInput>,
@@ -47,7 +59,7 @@ pub enum Leadership {
 type Inspection = Box<dyn FnOnce(&Replica, Moment) + Send>;
 
 pub enum Input {
-    StreamOpened(StreamId, AgentSink),
+    StreamOpened(StreamId, Arc<Access>, AgentSink),
     StreamMessage(StreamId, ToLeader),
     StreamClosed(StreamId),
     Request(Request, oneshot::Sender<Result<Reply, Fault>>),
@@ -84,6 +96,36 @@ impl Node {
             .await
             .ok()?;
         replied.await.ok()
+    }
+
+    /// The cluster as this node sees it.
+    pub async fn status(&self) -> Option<GetStatusResponse> {
+        let directory = self.directory().clone();
+        self.inspect(move |replica, now| replica.status(now, |id| directory.describe(id))).await
+    }
+
+    pub fn directory(&self) -> MutexGuard<'_, Directory> {
+        self.directory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// It connects when first used, and again, resolving the name anew, whenever the connection has failed.
+    pub fn dial(&self, address: &Address) -> Channel {
+        let endpoint = address.endpoint().connect_timeout(CONNECT_TIMEOUT);
+        let endpoint = endpoint
+            .http2_keep_alive_interval(Duration::from_secs(2))
+            .keep_alive_timeout(Duration::from_secs(3));
+        self.credentials.channel(endpoint, address)
+    }
+
+    /// Asks the node at an address who it is.
+    pub async fn identify(&self, address: &Address, patience: Duration) -> Result<IdentifyResponse, String> {
+        let mut client = PeerServiceClient::new(self.dial(address));
+        match tokio::time::timeout(patience, client.identify(IdentifyRequest {})).await {
+            Ok(answer) => {
+                answer.map(tonic::Response::into_inner).map_err(|status| super::peers::cause_of(&status))
+            }
+            Err(_) => Err("no answer in time".into()),
+        }
     }
 
     pub fn cluster_id(&self) -> Option<u64> {

@@ -1,6 +1,6 @@
 //! Carries Raft messages to the other nodes.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, error::Error, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
     Address, Resolver,
@@ -9,102 +9,92 @@ use fleetcap_proto::{
 use protobuf::Message as _;
 use raft::prelude::{Message, MessageType};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
-use tonic::transport::Channel;
+use tonic::Status;
 
+use super::node::Node;
 use crate::consensus::PeerInput;
 
 const MAX_UNSENT: usize = 256;
 /// With raft-rs's limit on one message, this keeps a batch under gRPC's 4 MiB.
 const MAX_BATCH_MESSAGES: usize = 8;
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
-/// Includes looking the name up, which takes five seconds when the first name server is down.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SNAPSHOT_PIECE_BYTES: usize = 256 * 1024;
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Peers {
-    cluster_id: u64,
+    node: Arc<Node>,
     links: BTreeMap<u64, Link>,
-    reports: mpsc::Sender<PeerInput>,
     tasks: JoinSet<()>,
 }
 
+/// Its task ends when it is dropped.
 struct Link {
     address: Address,
     unsent: mpsc::Sender<Vec<u8>>,
 }
 
-/// It connects when first used, and again, resolving the name anew, whenever the connection has failed.
-pub fn lazy_channel(address: &Address) -> Channel {
-    let endpoint = address.endpoint().connect_timeout(CONNECT_TIMEOUT);
-    endpoint
-        .http2_keep_alive_interval(Duration::from_secs(2))
-        .keep_alive_timeout(Duration::from_secs(3))
-        .connect_lazy()
-}
-
 impl Peers {
-    pub fn start(
-        cluster_id: u64,
-        addresses: BTreeMap<u64, Address>,
-        reports: mpsc::Sender<PeerInput>,
-    ) -> Self {
-        let mut peers = Self { cluster_id, links: BTreeMap::new(), reports, tasks: JoinSet::new() };
-        for (id, address) in addresses {
-            let (unsent, queue) = mpsc::channel(MAX_UNSENT);
-            peers.tasks.spawn(deliver(cluster_id, id, address.clone(), queue, peers.reports.clone()));
-            peers.links.insert(id, Link { address, unsent });
-        }
-        peers
+    pub fn new(node: Arc<Node>) -> Self {
+        Self { node, links: BTreeMap::new(), tasks: JoinSet::new() }
     }
 
-    /// Relayed calls do not share a connection with Raft.
-    pub fn relay_to(&self, id: u64) -> Option<(Address, Channel)> {
-        self.links.get(&id).map(|link| (link.address.clone(), lazy_channel(&link.address)))
+    pub fn keep_only(&mut self, wanted: impl Fn(&u64) -> bool) {
+        self.links.retain(|id, _| wanted(id));
     }
 
     pub fn send(&mut self, message: &Message) {
-        let Some(link) = self.links.get(&message.to) else { return };
+        let (to, node) = (message.to, self.node.clone());
+        let Some(address) = self.node.directory().address(to) else {
+            if message.msg_type == MessageType::MsgSnapshot {
+                self.tasks.spawn(async move {
+                    drop(node.peer_inputs.send(PeerInput::SnapshotSent { to, delivered: false }).await)
+                });
+            }
+            return;
+        };
+        while self.tasks.try_join_next().is_some() {}
+        if self.links.get(&to).is_none_or(|link| link.address != address) {
+            let (unsent, queue) = mpsc::channel(MAX_UNSENT);
+            self.tasks.spawn(deliver(node.clone(), to, address.clone(), queue));
+            self.links.insert(to, Link { address: address.clone(), unsent });
+        }
         let bytes = message.write_to_bytes().expect("a Raft message has no required fields");
         if message.msg_type != MessageType::MsgSnapshot {
             // Raft sends again whatever is dropped.
-            let _ = link.unsent.try_send(bytes);
+            let _ = self.links[&to].unsent.try_send(bytes);
             return;
         }
-        let (cluster_id, to, address, reports) =
-            (self.cluster_id, message.to, link.address.clone(), self.reports.clone());
-        while self.tasks.try_join_next().is_some() {}
+        let cluster_id = node.cluster_id().unwrap_or_default();
         self.tasks.spawn(async move {
             let piece = |piece: &[u8]| DeliverSnapshotRequest { cluster_id, piece: piece.into() };
             let pieces =
                 tokio_stream::iter(bytes.chunks(SNAPSHOT_PIECE_BYTES).map(piece).collect::<Vec<_>>());
-            let mut client = PeerServiceClient::new(lazy_channel(&address));
+            let mut client = PeerServiceClient::new(node.dial(&address));
             let delivered =
                 matches!(timeout(SNAPSHOT_TIMEOUT, client.deliver_snapshot(pieces)).await, Ok(Ok(_)));
             tracing::info!(%address, bytes = bytes.len(), delivered, "sent a snapshot");
-            let _ = reports.send(PeerInput::SnapshotSent { to, delivered }).await;
+            let _ = node.peer_inputs.send(PeerInput::SnapshotSent { to, delivered }).await;
         });
     }
 }
 
-async fn deliver(
-    cluster_id: u64,
-    to: u64,
-    address: Address,
-    mut queue: mpsc::Receiver<Vec<u8>>,
-    reports: mpsc::Sender<PeerInput>,
-) {
+async fn deliver(node: Arc<Node>, to: u64, address: Address, mut queue: mpsc::Receiver<Vec<u8>>) {
+    let cluster_id = node.cluster_id().unwrap_or_default();
     let (resolver, mut connected, mut failures) = (Resolver::new(address.clone()), None, 0);
     let mut reachable = true;
     let mut messages = Vec::new();
     while queue.recv_many(&mut messages, MAX_BATCH_MESSAGES).await > 0 {
-        let request = DeliverRequest { cluster_id, messages: std::mem::take(&mut messages) };
+        let request = DeliverRequest {
+            cluster_id,
+            messages: std::mem::take(&mut messages),
+            sender: Some(node.introduction.clone()),
+        };
         let attempt = async {
             let client = match &mut connected {
                 Some(client) => client,
-                none => {
-                    none.insert(PeerServiceClient::new(resolver.endpoint(failures).await?.connect_lazy()))
-                }
+                none => none.insert(PeerServiceClient::new(
+                    node.credentials.channel(resolver.endpoint(failures).await?, &address),
+                )),
             };
             client.deliver(request).await
         };
@@ -115,7 +105,7 @@ async fn deliver(
                 }
                 continue;
             }
-            Ok(Err(status)) => status.message().to_owned(),
+            Ok(Err(status)) => cause_of(&status),
             Err(_) => "no answer in time".into(),
         };
         if std::mem::take(&mut reachable) {
@@ -124,6 +114,12 @@ async fn deliver(
         // The connection may be half open, and what has queued up behind it is stale.
         (connected, failures) = (None, failures + 1);
         while queue.try_recv().is_ok() {}
-        let _ = reports.try_send(PeerInput::Unreachable(to));
+        let _ = node.peer_inputs.try_send(PeerInput::Unreachable(to));
     }
+}
+
+/// The innermost cause is the one that says "connection refused", or what is wrong with a certificate.
+pub fn cause_of(status: &Status) -> String {
+    let causes = std::iter::successors(status.source(), |cause| (*cause).source());
+    causes.last().map_or(status.message().into(), ToString::to_string)
 }

@@ -2,7 +2,7 @@
 
 use fleetcap_proto::{
     Account, LeaseId, LimitName,
-    internal::{EvictLease, LeaseRecord, OpenLease, SetCeiling, SlotRecord},
+    internal::{Author, Difference, EvictLease, LeaseRecord, OpenLease, Revision, SetCeiling, SlotRecord},
 };
 
 use super::{Applied, State};
@@ -16,6 +16,11 @@ impl State {
     pub fn check_can_open(&self, name: &LimitName) -> Result<(), Fault> {
         if self.live_limit(name)?.leases.len() >= MAX_LEASES_PER_LIMIT {
             return Err(Fault::Exhausted(format!("a limit has at most {MAX_LEASES_PER_LIMIT} leases")));
+        }
+        if self.restore_wait_ms.is_some() {
+            return Err(Fault::Precondition(
+                "the cluster was restored, and is waiting for old leases to end".into(),
+            ));
         }
         if self.leases.len() >= MAX_LEASES {
             return Err(Fault::Exhausted(format!("a cluster holds at most {MAX_LEASES} leases")));
@@ -32,6 +37,7 @@ impl State {
             limit: change.limit,
             agent_id: change.agent_id,
             pod: change.pod,
+            caller: change.caller,
             longest_term_ms: limit.term_ms(),
             ..Default::default()
         };
@@ -53,9 +59,14 @@ impl State {
         Applied::CeilingSet(account, change.ceiling)
     }
 
-    pub(super) fn evict_lease(&mut self, change: EvictLease) -> Result<Applied, Fault> {
+    pub(super) fn evict_lease(&mut self, author: &Author, change: EvictLease) -> Result<Applied, Fault> {
         let id = LeaseId(change.lease_id);
-        self.leases.get_mut(&id).ok_or(Fault::UnknownLease(id))?.evicted = true;
+        let lease = self.leases.get_mut(&id).ok_or(Fault::UnknownLease(id))?;
+        lease.evicted = true;
+        let (before, after) = (lease.pod.clone(), if change.force { "forced out" } else { "evicted" }.into());
+        let differences = vec![Difference { field: format!("leases.{}", id.0), before, after }];
+        let revision = Revision { limit: lease.limit.clone(), action: "evicted".into(), differences };
+        self.put_on_record(author, revision);
         Ok(if change.force { self.end_lease(id, true) } else { Applied::LeaseEvicted(id) })
     }
 

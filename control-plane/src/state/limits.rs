@@ -2,15 +2,13 @@
 
 use fleetcap_proto::{
     LimitName,
-    internal::{DeleteLimit, LimitRecord, MarkEnforced, SetLimit},
+    internal::{Author, DeleteLimit, LimitRecord, MarkEnforced, RevertLimit, Revision, SetLimit, Temporary},
 };
 use prost::Message;
 
-use super::{Applied, Limit, State, caps};
+use super::{Applied, Limit, State, caps, history::revision, settings};
 use crate::fault::{Fault, parse_name};
 
-pub const DEFAULT_LEASE_TTL_MS: u32 = 10_000;
-pub const DEFAULT_GRACE_MS: u32 = 5_000;
 pub const MAX_LIMITS: usize = 100_000;
 /// Keeps a snapshot within what a node will take, however many limits have long lists of keys.
 const MAX_SETTINGS_BYTES: usize = 64 << 20;
@@ -45,66 +43,124 @@ impl Limit {
 }
 
 impl State {
-    pub(super) fn set_limit(&mut self, index: u64, change: SetLimit) -> Result<Applied, Fault> {
+    pub(super) fn set_limit(
+        &mut self,
+        index: u64,
+        author: &Author,
+        change: SetLimit,
+    ) -> Result<Applied, Fault> {
         let name = parse_name("name", &change.name)?;
-        let old = self.live_limit(&name).ok().map(|limit| &limit.record);
+        let old = self.live_record(&name);
         check_version(change.if_version, old.map_or(0, |record| record.version))?;
-        if self.limits.len() >= MAX_LIMITS && !self.limits.contains_key(&name) {
-            return Err(Fault::Exhausted(format!(
-                "a cluster holds at most {MAX_LIMITS} limits; delete some"
-            )));
+        if old.is_none() && change.revert_after_ms.is_some() {
+            return Err(Fault::UnknownLimit(name));
         }
-        let Some(max_concurrent) = change.max_concurrent.or(old.map(|record| record.max_concurrent)) else {
+        if old.is_none() && change.max_concurrent.is_none() {
             return Err(Fault::invalid("max_concurrent", format!("it is required to create \"{name}\"")));
-        };
-        let base = old.cloned().unwrap_or(LimitRecord {
-            lease_ttl_ms: DEFAULT_LEASE_TTL_MS,
-            grace_ms: DEFAULT_GRACE_MS,
-            ..Default::default()
-        });
-        let defines_classes = change.classes.is_some();
-        let new = LimitRecord {
-            max_concurrent,
-            lease_ttl_ms: change.lease_ttl_ms.unwrap_or(base.lease_ttl_ms),
-            grace_ms: change.grace_ms.unwrap_or(base.grace_ms),
-            hold: change.hold.unwrap_or(base.hold),
-            observe: change.observe.unwrap_or(base.observe),
-            classes: change.classes.map_or(base.classes, |classes| classes.by_name),
-            per_key_max: change.per_key_max.map_or(base.per_key_max, |cap| cap.max),
-            key_overrides: change.key_overrides.map_or(base.key_overrides, |overrides| overrides.by_key),
-            ..base
-        };
+        }
+        let base = old.cloned().unwrap_or_else(settings::default_record);
+        let (defines_classes, temporary) =
+            (change.classes.is_some(), temporary_after(&base, &change, author));
+        let new = LimitRecord { temporary, ..settings::changed(base, change) };
         // A lowering on its own always succeeds, and scales the reservations down.
-        let reserved = caps::total_reserved(&new);
-        if defines_classes && reserved > max_concurrent.into() {
-            let problem = format!(
-                "they reserve {reserved} permits, and max_concurrent is {max_concurrent}; reserve fewer"
-            );
-            return Err(Fault::invalid("classes", problem));
+        if defines_classes {
+            check_reservations(&new)?;
         }
-        let growth = parts_bytes(&new).saturating_sub(old.map_or(0, parts_bytes));
-        if self.settings_bytes + growth > MAX_SETTINGS_BYTES {
-            let most = MAX_SETTINGS_BYTES >> 20;
-            return Err(Fault::Exhausted(format!(
-                "a cluster holds at most {most} MiB of classes and key_overrides"
-            )));
-        }
+        self.check_room([(&name, &new)])?;
         if old != Some(&new) {
+            self.put_on_record(author, revision(&name, old, Some(&new)));
             self.replace_settings(&name, index, new);
         }
         Ok(Applied::LimitSet(name))
     }
 
-    pub(super) fn delete_limit(&mut self, index: u64, change: DeleteLimit) -> Result<Applied, Fault> {
+    pub(super) fn delete_limit(
+        &mut self,
+        index: u64,
+        author: &Author,
+        change: DeleteLimit,
+    ) -> Result<Applied, Fault> {
         let name = parse_name("name", &change.name)?;
-        let old = self.live_limit(&name)?.record.clone();
+        let old = &self.live_limit(&name)?.record;
         check_version(change.if_version, old.version)?;
-        self.replace_settings(
-            &name,
-            index,
-            LimitRecord { max_concurrent: 0, hold: false, observe: false, deleted: true, ..old },
-        );
+        self.put_on_record(author, revision(&name, Some(old), None));
+        self.replace_or_delete(&name, index, None);
         Ok(Applied::LimitDeleted(name))
+    }
+
+    /// The limits whose temporary change is over by then, with their versions.
+    pub fn due_to_revert(&self, unix_ms: u64) -> impl Iterator<Item = (LimitName, u64)> {
+        let due = self.temporaries.iter().take_while(move |(until, _)| *until <= unix_ms);
+        due.map(|(_, name)| (name.clone(), self.limits[name].record.version))
+    }
+
+    pub(super) fn revert_limit(
+        &mut self,
+        index: u64,
+        author: &Author,
+        change: RevertLimit,
+    ) -> Result<Applied, Fault> {
+        let name = parse_name("name", &change.name)?;
+        let old = &self.live_limit(&name)?.record;
+        check_version(Some(change.version), old.version)?;
+        let new = settings::reverted(old);
+        self.put_on_record(
+            author,
+            Revision { action: "reverted".into(), ..revision(&name, Some(old), Some(&new)) },
+        );
+        self.replace_settings(&name, index, new);
+        Ok(Applied::LimitSet(name))
+    }
+
+    pub(super) fn end_restore_wait(&mut self) -> Applied {
+        self.restore_wait_ms = None;
+        for name in self.limits.keys().cloned().collect::<Vec<_>>() {
+            self.settle_if_unleased(name.as_str());
+        }
+        Applied::RestoreWaitEnded
+    }
+
+    pub(super) fn live_record(&self, name: &LimitName) -> Option<&LimitRecord> {
+        self.live_limit(name).ok().map(|limit| &limit.record)
+    }
+
+    pub(super) fn check_room<'a>(
+        &self,
+        changes: impl IntoIterator<Item = (&'a LimitName, &'a LimitRecord)>,
+    ) -> Result<(), Fault> {
+        let (mut count, mut bytes) = (self.limits.len(), self.settings_bytes);
+        for (name, new) in changes {
+            let old = self.limits.get(name);
+            count += usize::from(old.is_none());
+            bytes = bytes + parts_bytes(new) - old.map_or(0, |limit| parts_bytes(&limit.record));
+        }
+        if count > MAX_LIMITS {
+            return Err(Fault::Exhausted(format!(
+                "a cluster holds at most {MAX_LIMITS} limits; delete some"
+            )));
+        }
+        if bytes > MAX_SETTINGS_BYTES.max(self.settings_bytes) {
+            let most = MAX_SETTINGS_BYTES >> 20;
+            return Err(Fault::Exhausted(format!(
+                "a cluster holds at most {most} MiB of classes and key_overrides"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn replace_or_delete(&mut self, name: &LimitName, index: u64, settings: Option<LimitRecord>) {
+        let tombstone = || {
+            let old = self.limits[name].record.clone();
+            LimitRecord {
+                max_concurrent: 0,
+                hold: false,
+                observe: false,
+                deleted: true,
+                temporary: None,
+                ..old
+            }
+        };
+        self.replace_settings(name, index, settings.unwrap_or_else(tombstone));
     }
 
     pub(super) fn mark_enforced(&mut self, change: MarkEnforced) -> Result<Applied, Fault> {
@@ -121,6 +177,8 @@ impl State {
     /// A limit made over a tombstone inherits its promise and its leases.
     fn replace_settings(&mut self, name: &LimitName, index: u64, settings: LimitRecord) {
         let limit = self.limits.entry(name.clone()).or_default();
+        revert_key(name, &limit.record).map(|key| self.temporaries.remove(&key));
+        self.temporaries.extend(revert_key(name, &settings));
         self.settings_bytes = self.settings_bytes + parts_bytes(&settings) - parts_bytes(&limit.record);
         limit.record = LimitRecord {
             version: index,
@@ -140,8 +198,11 @@ impl State {
         self.settle_if_unleased(name.as_str());
     }
 
-    /// With no leases there is nothing to drain.
+    /// With no leases there is nothing to drain, unless they are those of the cluster that a backup came from.
     pub(super) fn settle_if_unleased(&mut self, name: &str) {
+        if self.restore_wait_ms.is_some() {
+            return;
+        }
         let Some(limit) = self.limits.get_mut(name).filter(|limit| limit.leases.is_empty()) else { return };
         limit.mark_enforced();
         if limit.record.deleted {
@@ -151,9 +212,37 @@ impl State {
     }
 }
 
+/// Another temporary change moves the end, but not what is gone back to. A lasting one settles the fields it sets.
+fn temporary_after(old: &LimitRecord, change: &SetLimit, author: &Author) -> Option<Temporary> {
+    let displaced = settings::displaced(old);
+    let (lasting, until_unix_ms) = match change.revert_after_ms {
+        Some(after) => (
+            settings::overlay(&settings::only(&settings::of(old), change), &displaced),
+            author.unix_ms.saturating_add(after),
+        ),
+        None => (settings::except(&displaced, change), old.temporary.as_ref()?.until_unix_ms),
+    };
+    (lasting != SetLimit::default()).then_some(Temporary { lasting: Some(lasting), until_unix_ms })
+}
+
+pub(super) fn revert_key(name: &LimitName, record: &LimitRecord) -> Option<(u64, LimitName)> {
+    Some((record.temporary.as_ref()?.until_unix_ms, name.clone()))
+}
+
+pub(super) fn check_reservations(record: &LimitRecord) -> Result<(), Fault> {
+    let (reserved, cap) = (caps::total_reserved(record), record.max_concurrent);
+    if reserved > cap.into() {
+        let problem = format!("they reserve {reserved} permits, and max_concurrent is {cap}; reserve fewer");
+        return Err(Fault::invalid("classes", problem));
+    }
+    Ok(())
+}
+
 pub(super) fn parts_bytes(record: &LimitRecord) -> usize {
     let classes = record.classes.iter().map(|(name, class)| name.len() + class.encoded_len());
-    classes.chain(record.key_overrides.keys().map(String::len)).map(|bytes| bytes + ENTRY_OVERHEAD).sum()
+    let parts =
+        classes.chain(record.key_overrides.keys().map(String::len)).map(|bytes| bytes + ENTRY_OVERHEAD);
+    parts.chain(record.temporary.as_ref().map(Message::encoded_len)).sum()
 }
 
 fn check_version(expected: Option<u64>, actual: u64) -> Result<(), Fault> {

@@ -13,7 +13,11 @@ struct Log {
 impl Log {
     fn apply(&mut self, change: Change) -> Result<Applied, Fault> {
         self.index += 1;
-        self.state.apply(self.index, 1, Command { decided_term: 1, request_id: 0, change: Some(change) })
+        self.state.apply(
+            self.index,
+            1,
+            Command { decided_term: 1, change: Some(change), ..Default::default() },
+        )
     }
 
     fn set(&mut self, change: SetLimit) -> Result<Applied, Fault> {
@@ -49,7 +53,7 @@ fn an_entry_decided_in_another_term_has_no_effect() {
     log.set_cap(5);
     let lease = log.open();
     let expiry = Some(Change::EndLease(EndLease { lease_id: lease.0 }));
-    let applied = log.state.apply(9, 2, Command { decided_term: 1, request_id: 0, change: expiry });
+    let applied = log.state.apply(9, 2, Command { decided_term: 1, change: expiry, ..Default::default() });
     assert_eq!(applied, Ok(Applied::Nothing));
     assert!(log.state.lease(lease).is_some());
 }

@@ -10,13 +10,15 @@ pub fn sealed(payload: &[u8]) -> Vec<u8> {
     [&crc32fast::hash(payload).to_be_bytes(), payload].concat()
 }
 
+pub fn unsealed(bytes: &[u8]) -> Option<&[u8]> {
+    let (sum, payload) = bytes.split_first_chunk()?;
+    (u32::from_be_bytes(*sum) == crc32fast::hash(payload)).then_some(payload)
+}
+
 pub fn read_sealed(path: &Path) -> io::Result<Vec<u8>> {
     let name = path.file_name().unwrap_or_default().display();
     let bytes = fs::read(path).map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))?;
-    match bytes.split_first_chunk() {
-        Some((sum, payload)) if u32::from_be_bytes(*sum) == crc32fast::hash(payload) => Ok(payload.to_vec()),
-        _ => Err(damaged(format!("{name} fails its checksum"))),
-    }
+    unsealed(&bytes).map(Vec::from).ok_or_else(|| damaged(format!("{name} fails its checksum")))
 }
 
 /// After a loss of power the file is as it was or as given, and once this returns it is as given.

@@ -7,15 +7,17 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use fleetcap_proto::internal::Identity;
+use fleetcap_proto::internal::{Cluster, Founder, Identity};
 use prost::Message;
 
+pub use files::{sealed, unsealed};
 use sled_log::LOG_DIR;
 pub use sled_log::SledLog;
 
-use crate::consensus::Store;
+use crate::{backup, consensus::Store};
 
 const FORMAT_VERSION: u32 = 1;
 const FORMAT: &str = "FORMAT";
@@ -35,6 +37,8 @@ pub struct DataDir {
 pub enum OpenError {
     #[error("another fleetcap process is using it")]
     InUse,
+    #[error("it is not empty; restore into a new directory. Nothing was changed")]
+    Occupied,
     #[error(
         "it is not empty and has no {FORMAT} file, so it is not fleetcap's, or is damaged; nothing was changed"
     )]
@@ -61,14 +65,9 @@ impl From<io::Error> for OpenError {
 impl DataDir {
     /// Opens a directory, or makes one for a node called `node_id`.
     pub fn open(path: &Path, node_id: &str) -> Result<Self, OpenError> {
-        fs::create_dir_all(path).map_err(OpenError::Io)?;
-        let lock = File::open(path)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => OpenError::InUse,
-            TryLockError::Error(error) => OpenError::Io(error),
-        })?;
+        let lock = lock(path)?;
         if !path.join(FORMAT).try_exists()? {
-            create(path, node_id)?;
+            create(path, node_id, |_, _| Ok(()))?;
         }
         let format = fs::read_to_string(path.join(FORMAT))?;
         match format.trim().strip_prefix(FORMAT_PREFIX).and_then(|version| version.parse().ok()) {
@@ -79,6 +78,24 @@ impl DataDir {
         let identity =
             Identity::decode(&*files::read_sealed(&path.join(IDENTITY))?).map_err(files::damaged)?;
         Ok(Self { path: path.to_owned(), identity, _lock: lock })
+    }
+
+    /// Makes the directory of a new cluster's only node, which opens no lease until it has led for `wait`.
+    pub fn restore(
+        path: &Path,
+        node_id: &str,
+        backup: backup::Contents,
+        wait: Duration,
+    ) -> Result<(), OpenError> {
+        let _lock = lock(path)?;
+        let fill = |identity: &mut Identity, log: &mut SledLog| {
+            let founder =
+                Founder { node_id: node_id.into(), raft_id: identity.raft_id, address: String::new() };
+            let cluster = identity.cluster.insert(Cluster { id: identity.raft_id, founders: vec![founder] });
+            log.write(&backup.first_batch(cluster, wait))
+        };
+        create(path, node_id, fill)
+            .map_err(|error| if matches!(error, OpenError::Foreign) { OpenError::Occupied } else { error })
     }
 
     /// sled repairs what it opens by cutting off whatever it cannot read, so it is first tried on a copy.
@@ -99,7 +116,21 @@ impl DataDir {
     }
 }
 
-fn create(path: &Path, node_id: &str) -> Result<(), OpenError> {
+fn lock(path: &Path) -> Result<File, OpenError> {
+    fs::create_dir_all(path).map_err(OpenError::Io)?;
+    let lock = File::open(path)?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => OpenError::InUse,
+        TryLockError::Error(error) => OpenError::Io(error),
+    })?;
+    Ok(lock)
+}
+
+fn create(
+    path: &Path,
+    node_id: &str,
+    fill: impl FnOnce(&mut Identity, &mut SledLog) -> io::Result<()>,
+) -> Result<(), OpenError> {
     let half_made = path.join(FORMAT_PENDING).try_exists()?;
     // A freshly formatted volume is not quite empty.
     let mut names = fs::read_dir(path)?.map(|entry| entry.map(|entry| entry.file_name()));
@@ -109,9 +140,10 @@ fn create(path: &Path, node_id: &str) -> Result<(), OpenError> {
     fs::write(path.join(FORMAT_PENDING), format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n"))?;
     files::sync(&path.join(FORMAT_PENDING))?;
     files::remove_dir_if_present(&path.join(LOG_DIR))?;
-    SledLog::create(path)?;
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    save_identity(path, &Identity { node_id: node_id.into(), raft_id: (high ^ low).max(1), cluster: None })?;
+    let mut identity = Identity { node_id: node_id.into(), raft_id: (high ^ low).max(1), cluster: None };
+    fill(&mut identity, &mut SledLog::create(path)?)?;
+    save_identity(path, &identity)?;
     fs::rename(path.join(FORMAT_PENDING), path.join(FORMAT))?;
     files::sync(path)?;
     Ok(files::sync(&path.join(".."))?)

@@ -3,6 +3,7 @@
 pub mod chaos;
 pub mod pki;
 pub mod proxy;
+pub mod secured;
 pub mod sidecar;
 pub mod web;
 
@@ -12,11 +13,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use fleetcap::demo::pod;
 pub use fleetcap::demo::{
     processes::{Cluster, Node, Pod, Process, free_address},
     vendor::{Caller, Vendor},
 };
-use fleetcap::{connection::connect, demo::pod};
 use fleetcap_proto::{
     Address,
     v1::{GetLimitRequest, Limit, SetLimitRequest, limit_service_client::LimitServiceClient},
@@ -50,8 +51,8 @@ impl Fleet {
         Self { cluster, vendor: Vendor::start().await.unwrap(), program: program.as_ref().into() }
     }
 
-    pub async fn limits(&self) -> LimitServiceClient<Channel> {
-        LimitServiceClient::new(connect(&self.cluster.addresses()).await.unwrap())
+    pub async fn limits(&self) -> LimitServiceClient<fleetcap_proto::Channel> {
+        LimitServiceClient::new(self.cluster.connect().await.unwrap())
     }
 
     /// Repeats the request through elections.

@@ -14,7 +14,9 @@ use std::{
 
 use fleetcap_proto::{
     LeaseId,
-    internal::{Change, ClassRecord, Classes, DeleteLimit, EvictLease, KeyCap, KeyOverrides, SetLimit},
+    internal::{
+        ApplyLimits, Change, ClassRecord, Classes, DeleteLimit, EvictLease, KeyCap, KeyOverrides, SetLimit,
+    },
 };
 
 use super::{Load, Names, Patience, Setup, World, millis, secs, trace};
@@ -76,6 +78,12 @@ pub const MUST_REACH: &[&str] = &[
     "key at its cap",
     "slot closed",
     "call let through by observe",
+    "learner promoted",
+    "voter removed",
+    "disk lost",
+    "restore waited out",
+    "file applied",
+    "temporary change reverted",
 ];
 
 pub type Tally = BTreeMap<&'static str, u64>;
@@ -111,6 +119,9 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         trace,
     });
     world.has_parts = seed % 2 == 1;
+    let reshaping = [None, None, Some(World::grow_or_shrink as fn(&mut World)), Some(World::replace_a_node)]
+        [seed as usize / 2 % 4];
+    world.has_operations = reshaping.is_some();
     for limit in 0..world.limits.len() {
         let settings = world.any_settings(true);
         world.set(limit, settings);
@@ -130,6 +141,11 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         let longest = [millis(300), secs(3), LONGEST_FAULT][random.usize(..3)];
         let duration = world.between(millis(1), longest);
         FAULTS[kinds[random.usize(..kinds.len())]](&mut world, duration);
+        match (reshaping, reshaping.map(|_| random.u32(..100))) {
+            (_, Some(0)) => world.restore(),
+            (Some(reshape), Some(1..40)) => reshape(&mut world),
+            _ => {}
+        }
         let (node, limit) = (world.any_leader(), random.usize(..world.limits.len()));
         world.send_read(node, limit);
         // A deleted or paused limit tests little, so it does not stay so for long.
@@ -198,6 +214,7 @@ impl World {
     fn demand_recovery(&mut self) {
         trace!(self, "CALM");
         self.run_for(LONGEST_FAULT);
+        self.demand_whole_cluster();
         let caps: Vec<_> = self.limits.iter().map(|_| self.random.u32(1..=MAX_CAP)).collect();
         for (limit, &cap) in caps.iter().enumerate() {
             let (lease_ttl_ms, grace_ms, hold) = (Some(MAX_TTL_MS), Some(0), Some(false));
@@ -257,11 +274,11 @@ impl World {
     }
 
     fn any_node(&mut self) -> usize {
-        self.random.usize(..self.nodes.len())
+        self.random.choice(self.running_nodes()).unwrap()
     }
 
     /// Any node that believes that it leads, deposed or not.
-    fn any_leader(&mut self) -> usize {
+    pub(super) fn any_leader(&mut self) -> usize {
         let leaders: Vec<_> =
             (0..self.nodes.len()).filter(|node| self.nodes[*node].leading_term().is_some()).collect();
         self.random.choice(leaders).unwrap_or(0)
@@ -361,7 +378,7 @@ impl World {
         }
     }
 
-    fn change_settings(&mut self, _: Duration) {
+    fn change_settings(&mut self, duration: Duration) {
         let name = self.any_limit();
         let version = self
             .committed_state()
@@ -370,7 +387,21 @@ impl World {
             .map(|l| l.record.version);
         // A limit that is made again gets every setting, since the default lease would outlast the run.
         let settings = SetLimit { name, if_version: version, ..self.any_settings(version.is_none()) };
-        self.operate("settings changed", Change::SetLimit(settings));
+        let change = match self.has_operations.then(|| self.random.u32(..4)) {
+            Some(0) if version.is_some() => {
+                Change::SetLimit(SetLimit { revert_after_ms: Some(duration.as_millis() as u64), ..settings })
+            }
+            Some(1) => {
+                let limits = vec![SetLimit { name: settings.name, ..self.any_settings(true) }];
+                Change::ApplyLimits(ApplyLimits {
+                    limits,
+                    prune: self.random.u32(..4) == 0,
+                    more_follow: false,
+                })
+            }
+            _ => Change::SetLimit(settings),
+        };
+        self.operate("settings changed", change);
     }
 
     fn operate(&mut self, what: &'static str, change: Change) {

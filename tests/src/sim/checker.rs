@@ -1,10 +1,16 @@
 //! What must hold after every event: the promise, and that replicas agree.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cmp::Ordering, collections::BTreeSet, sync::Arc};
 
-use fleetcap_control_plane::state::{Applied, State};
-use fleetcap_proto::{LeaseId, internal::Command, v1::LeaseTerms};
-use prost::Message;
+use fleetcap_control_plane::{
+    consensus::command_in,
+    state::{Applied, State},
+};
+use fleetcap_proto::{
+    LeaseId,
+    internal::{Change, Cluster},
+    v1::LeaseTerms,
+};
 use raft::prelude::Entry;
 
 use super::{
@@ -20,15 +26,26 @@ pub struct Checker {
     /// The committed log, from index 1, each entry with a digest of the state after it.
     log: Vec<(Entry, u32)>,
     state: State,
+    /// The last change of members: its index, and how many voters there were before it.
+    pub members_changed: (u64, usize),
     /// Leases whose agents were last told `hold`, or `observe`.
     holding: BTreeSet<LeaseId>,
     forced_out: BTreeSet<LeaseId>,
 }
 
 impl Checker {
-    pub fn new(limits: usize) -> Self {
-        let (log, state, holding, forced_out) = Default::default();
-        Self { limits: vec![Promise::default(); limits], latest_term: 0, log, state, holding, forced_out }
+    pub fn new(limits: usize, cluster: &Cluster) -> Self {
+        let (state, (log, holding, forced_out)) =
+            (State::default().or_founded_by(cluster), Default::default());
+        let (limits, members_changed) = (vec![Promise::default(); limits], (0, cluster.founders.len()));
+        Self { limits, latest_term: 0, log, state, members_changed, holding, forced_out }
+    }
+
+    /// A new cluster goes on from the last entry, with this state. The promise still covers the old one's calls.
+    pub fn follow_restore(&mut self, state: State) {
+        let index = self.log.len();
+        self.log[index - 1].1 = digest(&state, index as u64);
+        (self.state, self.latest_term, self.members_changed) = (state, 0, (index as u64, 1));
     }
 
     pub fn note_terms(&mut self, told: &[LeaseTerms]) {
@@ -132,10 +149,15 @@ impl World {
     }
 
     fn commit(&mut self, entry: Entry) {
-        let command = Command::decode(&*entry.data).unwrap();
+        let command = command_in(&entry).unwrap();
         trace!(self, "committed {} in term {}: {:?}", entry.index, entry.term, command.change);
-        let checker = &mut self.checker;
+        let (checker, is_revert) =
+            (&mut self.checker, matches!(command.change, Some(Change::RevertLimit(_))));
+        let voters = checker.state.voters().count();
         let outcome = checker.state.apply(entry.index, entry.term, command);
+        if outcome == Ok(Applied::MemberChanged) {
+            checker.members_changed = (entry.index, voters);
+        }
         for (name, promise) in self.limits.iter().zip(&mut checker.limits) {
             promise.follow(checker.state.limit(name.as_str()));
             if checker.state.live_limit(name).is_err() {
@@ -146,6 +168,14 @@ impl World {
         checker.log.push((entry, state));
 
         match outcome {
+            Ok(Applied::MemberChanged) => match checker.state.voters().count().cmp(&voters) {
+                Ordering::Greater => self.note("learner promoted"),
+                Ordering::Less => self.note("voter removed"),
+                Ordering::Equal => {}
+            },
+            Ok(Applied::RestoreWaitEnded) => self.note("restore waited out"),
+            Ok(Applied::LimitsApplied(_)) => self.note("file applied"),
+            Ok(Applied::LimitSet(_)) if is_revert => self.note("temporary change reverted"),
             Ok(Applied::LeaseEnded { lease, forced: true }) => drop(checker.forced_out.insert(lease)),
             Ok(Applied::Enforced(name)) => {
                 let limit = checker.state.limit(name.as_str()).unwrap();

@@ -9,6 +9,7 @@ mod checker;
 mod clock;
 pub mod disk;
 mod faults;
+mod membership;
 mod node;
 mod operator;
 mod pod;
@@ -19,7 +20,10 @@ mod workload;
 use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_control_plane::consensus::PeerInput;
-use fleetcap_proto::{LimitName, Moment, SlotName};
+use fleetcap_proto::{
+    LimitName, Moment, SlotName,
+    internal::{Cluster, Founder},
+};
 
 use checker::Checker;
 pub use node::Node;
@@ -75,6 +79,9 @@ pub struct World {
     pub tally: BTreeMap<&'static str, u64>,
     /// Whether a campaign uses classes, keys and observe mode.
     has_parts: bool,
+    /// Whether it applies whole files, and makes temporary changes.
+    has_operations: bool,
+    cluster: Cluster,
     checker: Checker,
     streams: BTreeMap<u64, Stream>,
     network: faults::Network,
@@ -143,11 +150,19 @@ pub const fn secs(seconds: u64) -> Duration {
 impl World {
     pub fn new(setup: Setup) -> Self {
         let mut random = fastrand::Rng::with_seed(setup.seed);
+        let founder = |index: usize| Founder {
+            node_id: index.to_string(),
+            raft_id: index as u64 + 1,
+            address: String::new(),
+        };
+        let cluster = Cluster { id: 1, founders: (0..setup.nodes).map(founder).collect() };
         let mut world = Self {
             now: Moment::ZERO,
-            nodes: (0..setup.nodes).map(|_| Node::new(&mut random)).collect(),
+            nodes: (0..setup.nodes).map(|index| Node::new(index.to_string(), &mut random)).collect(),
             pods: Vec::new(),
-            checker: Checker::new(setup.limits.len()),
+            checker: Checker::new(setup.limits.len(), &cluster),
+            cluster,
+            has_operations: false,
             limits: setup.limits,
             random,
             tally: BTreeMap::new(),

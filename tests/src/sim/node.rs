@@ -7,7 +7,6 @@ use fleetcap_control_plane::{
 };
 use fleetcap_proto::{
     Moment,
-    internal::{Cluster, Founder},
     v1::{self, ToAgent},
 };
 use raft::prelude::{Message, MessageType};
@@ -15,6 +14,9 @@ use raft::prelude::{Message, MessageType};
 use super::{Event, NodeEvent, World, clock::DriftingClock, disk::SimulatedDisk, millis, trace};
 
 pub struct Node {
+    pub name: String,
+    /// It has been switched off for good, or has lost its disk.
+    pub retired: bool,
     /// `None` while it is down.
     pub replica: Option<Replica>,
     pub disk: SimulatedDisk,
@@ -31,8 +33,10 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn new(random: &mut fastrand::Rng) -> Self {
+    pub(super) fn new(name: String, random: &mut fastrand::Rng) -> Self {
         Self {
+            name,
+            retired: false,
             replica: None,
             disk: SimulatedDisk::default(),
             clock: DriftingClock::new(random),
@@ -84,10 +88,12 @@ impl World {
     }
 
     pub(super) fn start_node(&mut self, index: usize) {
-        let founder = |raft_id| Founder { raft_id, ..Default::default() };
+        if self.nodes[index].retired {
+            return;
+        }
         let config = Config {
             raft_id: index as u64 + 1,
-            cluster: Cluster { id: 1, founders: (1..=self.nodes.len() as u64).map(founder).collect() },
+            cluster: self.cluster.clone(),
             seed: self.random.u64(..),
             snapshot_every: self.snapshot_every,
             logger: slog::Logger::root(slog::Discard, slog::o!()),
@@ -105,7 +111,8 @@ impl World {
         match event {
             NodeEvent::Wake if self.now >= node.wake_at => {
                 node.wake_at = Moment::NEVER;
-                self.drive_node(index, |_, _| ());
+                let unix_ms = self.unix_ms();
+                self.drive_node(index, |replica, _| replica.handle_wall_clock(unix_ms));
             }
             NodeEvent::Written { life } if life == node.life => {
                 self.drive_node(index, Replica::handle_written)

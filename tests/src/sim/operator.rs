@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use fleetcap_control_plane::{
     fault::Fault,
-    replica::{Query, Reply, Request, RequestId},
+    replica::{Goal, Query, Reply, Request, RequestId},
 };
-use fleetcap_proto::internal::{Change, SetLimit};
+use fleetcap_proto::internal::{Author, Change, SetLimit};
 
 use super::{World, millis, secs, trace};
 
@@ -17,6 +17,9 @@ pub struct Operator {
     /// By limit.
     acknowledged: BTreeMap<String, u64>,
     last_success: Option<RequestId>,
+    last_failure: Option<(RequestId, Fault)>,
+    /// Nodes to switch off once their removal is acknowledged.
+    pub removals: BTreeMap<RequestId, usize>,
 }
 
 impl World {
@@ -24,8 +27,42 @@ impl World {
     pub fn send_change(&mut self, node: usize, change: Change) -> RequestId {
         let id = RequestId(self.new_id());
         trace!(self, "operator -> node {node}: {change:?}");
-        self.send_request(node, id, Request::Change(change));
+        self.send_request(
+            node,
+            id,
+            Request::Change(change, Author { caller: "operator".into(), unix_ms: self.unix_ms() }),
+        );
         id
+    }
+
+    pub fn send_goal(&mut self, node: usize, goal: Goal) -> RequestId {
+        let id = RequestId(self.new_id());
+        trace!(self, "operator -> node {node}: {goal:?}");
+        self.send_request(node, id, Request::Members(goal));
+        id
+    }
+
+    /// Asks each new leader in turn, as a node does, until one has an answer.
+    pub fn pursue(&mut self, goal: &Goal) -> Result<(), Fault> {
+        for _ in 0..50 {
+            self.expect("an election", secs(60), |world| world.leader().is_some());
+            let id = self.send_goal(self.leader().unwrap(), goal.clone());
+            let failure =
+                |world: &Self| world.operator.last_failure.clone().filter(|(failed, _)| *failed == id);
+            self.run_until(secs(5), |world| {
+                world.operator.last_success == Some(id) || failure(world).is_some()
+            });
+            match failure(self) {
+                None if self.operator.last_success == Some(id) => return Ok(()),
+                None | Some((_, Fault::NotLeader | Fault::OutcomeUnknown)) => self.run_for(millis(100)),
+                Some((_, fault)) => return Err(fault),
+            }
+        }
+        panic!("{goal:?} was never answered");
+    }
+
+    pub(super) fn unix_ms(&self) -> u64 {
+        self.now.0 / 1_000_000
     }
 
     /// Repeats a change until it is acknowledged.
@@ -66,13 +103,16 @@ impl World {
             }
             (None, Ok(reply)) => {
                 self.operator.last_success = Some(id);
+                if let Some(removed) = self.operator.removals.remove(&id) {
+                    self.retire(removed);
+                }
                 for limit in reply.limits {
                     self.check_durable(limit.version);
                     let latest = self.operator.acknowledged.entry(limit.name).or_default();
                     *latest = limit.version.max(*latest);
                 }
             }
-            (_, Err(_)) => {}
+            (_, Err(fault)) => self.operator.last_failure = Some((id, fault)),
         }
     }
 
@@ -82,15 +122,13 @@ impl World {
             node.disk.entry(index) == Some(self.checker.committed(index))
                 || node.disk.0.snapshot.get_metadata().index >= index
         });
-        assert!(
-            copies.count() > self.nodes.len() / 2,
-            "entry {index} was acknowledged before it was on most disks"
-        );
+        let voters = self.committed_state().voters().count().min(self.checker.members_changed.1);
+        assert!(copies.count() > voters / 2, "entry {index} was acknowledged before it was on most disks");
     }
 
     fn send_request(&mut self, node: usize, id: RequestId, request: Request) {
         if self.now >= self.nodes[node].frozen_until {
-            self.drive_node(node, |replica, _| replica.handle_request(id, request));
+            self.drive_node(node, |replica, now| replica.handle_request(now, id, request));
         }
     }
 }

@@ -10,6 +10,7 @@ use fleetcap_agent::{
     pool::{Gate, Pool},
     protocol::{Action, Agent, Config},
 };
+use fleetcap_control_plane::leader::Access;
 use fleetcap_proto::{LeaseId, Moment, SlotName, v1::ToAgent};
 
 use super::{
@@ -31,6 +32,8 @@ pub struct Pod {
     /// It knows only a load balancer's address, so it cannot go straight to the leader.
     pub relayed: bool,
     pub dials: u64,
+    /// What its next stream is allowed.
+    pub access: Arc<Access>,
     pub(super) leaving: bool,
     pub(super) clock: DriftingClock,
     pub(super) stream: Option<u64>,
@@ -90,6 +93,7 @@ impl World {
             agent: Some(agent),
             relayed: false,
             dials: 0,
+            access: Arc::default(),
             leaving: false,
             clock,
             stream: None,
@@ -187,7 +191,9 @@ impl World {
             match action {
                 Action::Dial => {
                     pod.dials += 1;
-                    pod.next_node = (pod.next_node + 1) % self.nodes.len();
+                    let mut after =
+                        (1..=self.nodes.len()).map(|step| (pod.next_node + step) % self.nodes.len());
+                    pod.next_node = after.find(|node| !self.nodes[*node].retired).unwrap_or(0);
                     let node = pod.next_node;
                     self.pods[index].stream = Some(self.dial(index, node));
                 }

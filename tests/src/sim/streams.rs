@@ -190,8 +190,9 @@ impl World {
     }
 
     fn hand_to(&mut self, id: u64, leader: usize) {
+        let access = self.streams[&id].pod.map(|pod| self.pods[pod].access.clone()).unwrap_or_default();
         self.streams.entry(id).and_modify(|stream| stream.leader = Some(leader));
-        self.drive_node(leader, |replica, now| replica.handle_stream_opened(now, StreamId(id)));
+        self.drive_node(leader, |replica, now| replica.handle_stream_opened(now, StreamId(id), access));
     }
 
     fn push_down(&mut self, id: u64, message: Option<ToAgent>) {

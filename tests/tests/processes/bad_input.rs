@@ -194,8 +194,9 @@ async fn what_no_peer_would_send_does_not_stop_a_node() {
     let (to, cluster) = (identity.raft_id, identity.cluster.unwrap());
     let from = cluster.founders.iter().find(|founder| founder.raft_id != to).unwrap().raft_id;
     let term = node_metric(leader, "fleetcap_raft_term").await.unwrap() as u64;
-    let mut deliver =
-        async |cluster_id, bytes| peer.deliver(DeliverRequest { cluster_id, messages: vec![bytes] }).await;
+    let mut deliver = async |cluster_id, bytes| {
+        peer.deliver(DeliverRequest { cluster_id, messages: vec![bytes], sender: None }).await
+    };
 
     for msg_type in [MsgPropose, MsgReadIndex, MsgSnapshot, MsgHeartbeat, MsgAppendResponse, MsgHup] {
         let message = Message { msg_type, to, from, term, commit: 999, index: 999, ..Default::default() };

@@ -157,7 +157,7 @@ async fn a_wiped_node_neither_founds_a_cluster_nor_takes_part_as_its_old_self() 
     fleet.set_cap(5).await;
     fleet.cluster.kill().await;
     let peers = std::mem::take(&mut fleet.cluster.nodes[0].peers);
-    assert!(refusal(&fleet.cluster.nodes[0], &[]).await.contains("--peer names [], but"));
+    assert!(refusal(&fleet.cluster.nodes[0], &[]).await.contains("pass --peer or --join"));
     fleet.cluster.nodes[0].peers = peers;
     fs::remove_dir_all(&fleet.cluster.nodes[0].data_dir).unwrap();
     fleet.cluster.nodes[0].start().unwrap();
@@ -246,7 +246,6 @@ async fn flags_that_do_not_fit_each_other_or_the_data_directory_are_refused() {
     assert!(refusal(node, &["--peer", &peers(&[1, 2])]).await.contains("name 3 or 5"));
     assert!(refusal(node, &["--peer", &peers(&[1, 2, 2])]).await.contains("twice"));
     assert!(refusal(node, &["--peer", &peers(&[2, 3, 4])]).await.contains("--node-id must say"));
-    assert!(refusal(node, &["--peer", &peers(&[1, 2, 3])]).await.contains("belongs to a cluster of [\"1\"]"));
     node.id = "2".into();
     assert!(refusal(node, &[]).await.contains("belongs to node \"1\""));
     node.grpc = "0.0.0.0:0".parse().unwrap();

@@ -6,7 +6,6 @@ mod api;
 mod bad_input;
 mod cli;
 mod cluster;
-mod installing;
 mod layers;
 mod outages;
 mod parts;

@@ -10,14 +10,17 @@ use fleetcap_control_plane::{
 };
 use fleetcap_proto::{
     Moment, SlotName,
-    internal::{Change, Cluster, Command, Founder, OpenLease, SetCeiling, SetLimit},
+    internal::{
+        Change, ChangeMember, Cluster, Command, Founder, MemberRecord, OpenLease, SetCeiling, SetLimit,
+        StateImage,
+    },
     v1::*,
 };
 use fleetcap_tests::sim::{disk::SimulatedDisk, millis, secs};
 use proptest::{collection::vec, prelude::*, sample::select};
 use prost::Message as _;
 use protobuf::ProtobufEnum;
-use raft::prelude::{ConfState, Entry, Message, MessageType};
+use raft::prelude::{ConfChange, ConfChangeType, ConfState, Entry, EntryType, Message, MessageType};
 
 use crate::{calls_of, fleet, seeded};
 
@@ -101,13 +104,24 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
                 leader_address: String::new(),
             }),
             1 | 2 => ToAgent::Opened(Opened { limit, terms: (b != 1).then_some(terms) }),
-            3 => ToAgent::OpenRefused(OpenRefused { limit, unknown_limit: flag, detail: String::new() }),
+            3 => ToAgent::OpenRefused(OpenRefused {
+                limit,
+                unknown_limit: flag,
+                unauthorized: permits % 2 == 1,
+                detail: String::new(),
+            }),
             4 => ToAgent::Renewed(Renewed { leases: vec![terms] }),
             5 => ToAgent::RenewNow(RenewNow {}),
             6 => ToAgent::Expired(Expired { lease_id, forced: flag }),
             7 | 8 => ToAgent::Grant(Grant { lease_id, slot: 0, permits, keep_idle }),
             9 => ToAgent::Recall(Recall { lease_id, slot: 0, permits, drain: flag }),
-            10 => ToAgent::Saturated(Saturated { lease_id, slot: 0, quiet_ms: permits, unknown_class: flag }),
+            10 => ToAgent::Saturated(Saturated {
+                lease_id,
+                slot: 0,
+                quiet_ms: permits,
+                unknown_class: flag,
+                unauthorized: permits % 2 == 1,
+            }),
             _ => ToAgent::Advice(Advice { lease_id, slot: 0, keep_idle }),
         }
     })
@@ -193,7 +207,7 @@ impl Forgery {
         let mut message = Message {
             msg_type: self.kind,
             to: 1,
-            from: 2 + self.numbers[0] % 2,
+            from: 2 + self.numbers[0] % 3,
             reject: self.reject,
             ..Default::default()
         };
@@ -216,17 +230,39 @@ impl Forgery {
                 ..Default::default()
             }),
         ];
-        for (offset, change) in (1..).zip(changes).take(self.numbers[6] as usize % 4) {
-            let data = Command { decided_term: message.term, request_id: 1, change: Some(change) }
-                .encode_to_vec()
-                .into();
-            message.entries.push(Entry {
+        let member = [None, Some(false), Some(true)][self.numbers[1] as usize % 3]
+            .map(|learner| MemberRecord { learner, ..Default::default() });
+        let change_type = match &member {
+            Some(member) if member.learner => ConfChangeType::AddLearnerNode,
+            Some(_) => ConfChangeType::AddNode,
+            None => ConfChangeType::RemoveNode,
+        };
+        let conf_change = ConfChange { change_type, node_id: self.numbers[4] % 5, ..Default::default() };
+        let changes = changes
+            .into_iter()
+            .chain([Change::ChangeMember(ChangeMember { raft_id: conf_change.node_id, member })]);
+        for (offset, change) in (1..).zip(changes).take(self.numbers[6] as usize % 5) {
+            let data =
+                Command { decided_term: message.term, request_id: 1, change: Some(change), author: None }
+                    .encode_to_vec()
+                    .into();
+            let mut entry = Entry {
                 index: message.index.wrapping_add(offset),
                 term: message.term,
                 data,
                 ..Default::default()
-            });
+            };
+            if offset == 4 {
+                entry.entry_type = EntryType::EntryConfChange;
+                entry.context = std::mem::replace(
+                    &mut entry.data,
+                    protobuf::Message::write_to_bytes(&conf_change).unwrap().into(),
+                );
+            }
+            message.entries.push(entry);
         }
+        let members = (1..=3).map(|id| (id, MemberRecord::default())).collect();
+        message.mut_snapshot().data = StateImage { members, ..Default::default() }.encode_to_vec().into();
         let (index, term) = (message.commit, message.log_term);
         let snapshot = message.mut_snapshot().mut_metadata();
         (snapshot.index, snapshot.term) = (index, term);

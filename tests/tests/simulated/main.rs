@@ -1,9 +1,12 @@
 //! Tests in simulated time, which is where timings are asserted.
 
+mod access;
 mod arbitrary;
 mod classes;
 mod keys;
+mod membership;
 mod observing;
+mod operating;
 mod pooling;
 mod rules_for_agents;
 mod rules_for_leaders;

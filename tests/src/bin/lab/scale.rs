@@ -61,8 +61,12 @@ async fn measure(agents: usize, limits: usize) {
     }
     let (mut links, mut pods) = (JoinSet::new(), Vec::new());
     for agent in 0..agents {
-        let (link, handle) =
-            Link::new(fleet.cluster.addresses(), agent.to_string(), Duration::from_millis(100));
+        let (link, handle) = Link::new(
+            fleet.cluster.addresses(),
+            Default::default(),
+            agent.to_string(),
+            Duration::from_millis(100),
+        );
         pods.push((handle.add_limit((agent % limits).to_string().parse().unwrap()), handle));
         links.spawn(link.run());
         // A thousand new pods a second.

@@ -1,10 +1,12 @@
 //! `fleetcap serve`.
 
+mod callers;
+
 use std::path::PathBuf;
 
 use anyhow::Context;
 use fleetcap_control_plane::{founding::Peer, server};
-use fleetcap_proto::{Address, BadName, LimitName};
+use fleetcap_proto::{Address, BadName, LimitName, Reloading, tls::Identity};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
 
@@ -13,7 +15,8 @@ use crate::logging::{self, LogFormat};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   fleetcap serve
-  fleetcap serve --node-id 1 --listen 10.0.0.1:7400 --allow-unauthenticated \\
+  fleetcap serve --node-id 1 --listen 10.0.0.1:7400 --auth-file callers.yaml \\
+      --tls-cert node.pem --tls-key node.key --tls-ca ca.pem \\
       --peer 1=10.0.0.1:7400 --peer 2=10.0.0.2:7400 --peer 3=10.0.0.3:7400")]
 pub struct Args {
     /// This node's stable name, such as a StatefulSet's ordinal [default: the data directory's, or 1]
@@ -37,7 +40,25 @@ pub struct Args {
     #[arg(long, env = "FLEETCAP_SERVE_PEER", value_name = "NAME=HOST:PORT", value_delimiter = ',')]
     #[arg(value_parser = parse_peer)]
     peer: Vec<Peer>,
-    /// Listen beyond loopback, although whoever can connect can then change any limit
+    /// A member of a running cluster. This node founds none, and waits for `fleetcap cluster add`
+    #[arg(long, env = "FLEETCAP_SERVE_JOIN", value_name = "HOST:PORT", value_delimiter = ',')]
+    join: Vec<Address>,
+    /// Where other nodes reach this one [default: its own --peer, or --listen]
+    #[arg(long, env = "FLEETCAP_SERVE_ADVERTISE", value_name = "HOST:PORT")]
+    advertise: Option<Address>,
+    /// Serve TLS on both ports with this certificate, and show it to other nodes
+    #[arg(long, env = "FLEETCAP_SERVE_TLS_CERT", value_name = "PEM", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "FLEETCAP_SERVE_TLS_KEY", value_name = "PEM", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The roots of other nodes' certificates, and of clients'
+    #[arg(long, env = "FLEETCAP_SERVE_TLS_CA", value_name = "PEM", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+    /// A YAML file of callers and their roles. With it, nobody else is let in
+    #[arg(long, env = "FLEETCAP_SERVE_AUTH_FILE", value_name = "FILE")]
+    auth_file: Option<PathBuf>,
+    /// Listen beyond loopback with no --auth-file, although whoever can connect can then change any limit
     #[arg(long, env = "FLEETCAP_SERVE_ALLOW_UNAUTHENTICATED")]
     allow_unauthenticated: bool,
     /// How to write logs to standard error
@@ -54,8 +75,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let libraries = if args.log_level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::WARN };
     logging::start(args.log_format, args.log_level, libraries);
     raise_open_file_limit();
-    let Args { node_id, listen, http_listen, data_dir, peer: peers, allow_unauthenticated, .. } = args;
-    let config = server::Config { node_id, listen, http_listen, data_dir, peers, allow_unauthenticated };
+    let read_callers =
+        |path: PathBuf| Reloading::new(move || callers::read(&path).map_err(|error| format!("{error:#}")));
+    let config = server::Config {
+        node_id: args.node_id,
+        listen: args.listen,
+        advertise: args.advertise,
+        http_listen: args.http_listen,
+        data_dir: args.data_dir,
+        peers: args.peer,
+        join: args.join,
+        tls: args.tls_cert.zip(args.tls_key).map(|(cert, key)| Identity { cert, key }),
+        tls_ca: args.tls_ca,
+        callers: args.auth_file.map(read_callers).transpose().map_err(anyhow::Error::msg)?,
+        allow_unauthenticated: args.allow_unauthenticated,
+    };
     Ok(server::serve(config, stop).await?)
 }
 
@@ -68,11 +102,11 @@ pub fn raise_open_file_limit() {
 }
 
 /// Nodes are named by the same rule as limits.
-fn parse_node_id(text: &str) -> Result<String, BadName> {
+pub fn parse_node_id(text: &str) -> Result<String, BadName> {
     text.trim().parse::<LimitName>().map(|name| name.to_string())
 }
 
-fn parse_peer(text: &str) -> anyhow::Result<Peer> {
+pub fn parse_peer(text: &str) -> anyhow::Result<Peer> {
     let (node_id, address) = text.split_once('=').context("use NAME=HOST:PORT, such as 1=10.0.0.1:7400")?;
     Ok(Peer { node_id: parse_node_id(node_id)?, address: address.parse()? })
 }

@@ -1,0 +1,123 @@
+//! The file that says who may call a node.
+
+use std::{
+    collections::BTreeSet,
+    num::NonZero,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Error, anyhow, bail, ensure};
+use fleetcap_control_plane::{
+    auth::{Account, Caller, Callers, Role},
+    leader::Access,
+};
+use fleetcap_proto::{LimitName, Token};
+use serde_saphyr::Spanned;
+
+use crate::yaml::{self, parsed};
+
+const MAX_CALLERS: usize = 1_000;
+/// Each is a fifth or a quarter of what a cluster can take.
+const DEFAULT_MAX_CONNECTIONS: usize = 10_000;
+const DEFAULT_MAX_STREAMS: usize = 10_000;
+const DEFAULT_MAX_LEASES: usize = 50_000;
+const DEFAULT_MAX_KEYS: usize = 100_000;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    callers: Vec<Spanned<Entry>>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    #[serde(default, deserialize_with = "parsed")]
+    name: Option<LimitName>,
+    #[serde(default, deserialize_with = "parsed")]
+    role: Option<Role>,
+    #[serde(default, alias = "token-file", alias = "tokenFile")]
+    token_file: Option<PathBuf>,
+    #[serde(default, alias = "token-env", alias = "tokenEnv")]
+    token_env: Option<String>,
+    #[serde(default, alias = "certificate-names", alias = "certificateNames")]
+    certificate_names: Vec<String>,
+    /// A key that is there with nothing after it confines the caller to nothing, and does not free it.
+    #[serde(default, deserialize_with = "listed")]
+    limits: Option<BTreeSet<String>>,
+    #[serde(default, deserialize_with = "listed")]
+    classes: Option<BTreeSet<String>>,
+    #[serde(default, deserialize_with = "parsed", alias = "max-connections", alias = "maxConnections")]
+    max_connections: Option<NonZero<usize>>,
+    #[serde(default, deserialize_with = "parsed", alias = "max-streams", alias = "maxStreams")]
+    max_streams: Option<NonZero<usize>>,
+    #[serde(default, deserialize_with = "parsed", alias = "max-leases", alias = "maxLeases")]
+    max_leases: Option<usize>,
+    #[serde(default, deserialize_with = "parsed", alias = "max-keys", alias = "maxKeys")]
+    max_keys: Option<usize>,
+}
+
+pub fn read(path: &Path) -> anyhow::Result<Callers> {
+    let File { callers } = yaml::read(path)?;
+    ensure!(
+        (1..=MAX_CALLERS).contains(&callers.len()),
+        "{}: callers: give 1 to {MAX_CALLERS}",
+        path.display()
+    );
+    let mut accounts = Vec::<Account>::new();
+    for (index, entry) in callers.into_iter().enumerate() {
+        let place = format!("{}: callers[{index}]", yaml::place_of(path, &entry));
+        let account = entry.value.check(path.parent().unwrap_or(path)).context(place.clone())?;
+        if let Some(shared) = accounts.iter().find_map(|earlier| earlier.clash_with(&account)) {
+            bail!("{place}: an earlier caller has the same {shared}");
+        }
+        accounts.push(account);
+    }
+    Ok(Callers(accounts))
+}
+
+impl Entry {
+    fn check(self, dir: &Path) -> anyhow::Result<Account> {
+        let (name, role) =
+            (self.name.context("name: it is required")?, self.role.context("role: it is required")?);
+        let mut tokens = Vec::new();
+        if let Some(file) = self.token_file {
+            tokens.extend(Token::all_in(&dir.join(file)).map_err(Error::msg).context("token_file")?);
+        }
+        if let Some(variable) = self.token_env {
+            // It is not repeated, in case it is the token itself.
+            let token =
+                std::env::var(variable).map_err(|_| anyhow!("token_env: no variable of that name is set"))?;
+            tokens.push(token.parse().map_err(Error::msg).context("token_env")?);
+        }
+        ensure!(
+            !tokens.is_empty() || !self.certificate_names.is_empty(),
+            "give token_file, token_env or certificate_names"
+        );
+        for (key, names) in [("limits", &self.limits), ("classes", &self.classes)] {
+            ensure!(role == Role::Agent || names.is_none(), "{key}: only an agent can be confined");
+            for name in names.iter().flatten().filter(|name| key == "limits" || !name.is_empty()) {
+                name.parse::<LimitName>().context(key)?;
+            }
+        }
+        let access = Access {
+            caller: name.as_str().into(),
+            limits: self.limits,
+            classes: self.classes,
+            max_leases: self.max_leases.unwrap_or(DEFAULT_MAX_LEASES),
+            max_keys: self.max_keys.unwrap_or(DEFAULT_MAX_KEYS),
+        };
+        let caller = Caller {
+            role,
+            access: Arc::new(access),
+            max_connections: self.max_connections.map_or(DEFAULT_MAX_CONNECTIONS, NonZero::get),
+            max_streams: self.max_streams.map_or(DEFAULT_MAX_STREAMS, NonZero::get),
+        };
+        Ok(Account::new(caller, tokens, self.certificate_names))
+    }
+}
+
+fn listed<'de, D: serde::Deserializer<'de>>(yaml: D) -> Result<Option<BTreeSet<String>>, D::Error> {
+    <Option<_> as serde::Deserialize>::deserialize(yaml).map(|names| Some(names.unwrap_or_default()))
+}

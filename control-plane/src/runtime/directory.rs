@@ -1,0 +1,82 @@
+//! Where each member is, from the flags, from the log, and from what members say of themselves.
+
+use std::collections::BTreeMap;
+
+use fleetcap_proto::{
+    Address,
+    internal::{Cluster, MemberRecord, Sender},
+};
+
+use crate::founding::Peer;
+
+/// Bounds what is kept of nodes that are no members.
+const MAX_HEARD: usize = 64;
+
+#[derive(Clone, Default)]
+pub struct Directory {
+    flags: Vec<Peer>,
+    /// A founder is where `--peer` says. Any other node may have taken over a name at another address.
+    pinned: BTreeMap<u64, Address>,
+    heard: BTreeMap<u64, (Option<Address>, String)>,
+    founders: BTreeMap<u64, Address>,
+    members: BTreeMap<u64, MemberRecord>,
+}
+
+impl Directory {
+    pub fn new(flags: Vec<Peer>, cluster: &Cluster, own: &Sender) -> Self {
+        let mut directory = Self { flags, ..Self::default() };
+        for founder in &cluster.founders {
+            let flagged = directory.flagged(&founder.node_id).filter(|_| founder.raft_id != own.raft_id);
+            directory.pinned.extend(flagged.map(|address| (founder.raft_id, address)));
+            directory.founders.extend(founder.address.parse().map(|address| (founder.raft_id, address)));
+        }
+        directory.note(own);
+        directory
+    }
+
+    pub fn note(&mut self, sender: &Sender) {
+        if self.heard.len() < MAX_HEARD
+            || self.heard.contains_key(&sender.raft_id)
+            || self.members.contains_key(&sender.raft_id)
+        {
+            self.heard.insert(
+                sender.raft_id,
+                (sender.address.parse().ok(), sender.version.chars().take(40).collect()),
+            );
+        }
+    }
+
+    /// Says whether they have changed.
+    pub fn follow(&mut self, members: &BTreeMap<u64, MemberRecord>) -> bool {
+        let changed = self.members != *members;
+        if changed {
+            let before = std::mem::replace(&mut self.members, members.clone());
+            self.heard.retain(|id, _| members.contains_key(id) || !before.contains_key(id));
+        }
+        changed
+    }
+
+    pub fn address(&self, id: u64) -> Option<Address> {
+        let recorded = || {
+            let member = self.members.get(&id)?;
+            self.flagged(&member.node_id).or_else(|| member.address.parse().ok())
+        };
+        let heard = || self.heard.get(&id)?.0.clone();
+        self.pinned
+            .get(&id)
+            .cloned()
+            .or_else(heard)
+            .or_else(recorded)
+            .or_else(|| self.founders.get(&id).cloned())
+    }
+
+    /// A member's address and version, for people.
+    pub fn describe(&self, id: u64) -> (String, String) {
+        let version = self.heard.get(&id).map(|(_, version)| version.clone());
+        (self.address(id).map(|address| address.to_string()).unwrap_or_default(), version.unwrap_or_default())
+    }
+
+    fn flagged(&self, node_id: &str) -> Option<Address> {
+        self.flags.iter().find(|peer| peer.node_id == node_id).map(|peer| peer.address.clone())
+    }
+}

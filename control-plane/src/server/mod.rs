@@ -1,0 +1,182 @@
+//! A node from start to stop.
+
+mod config;
+mod joining;
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use fleetcap_proto::{
+    Address, Moment,
+    internal::{IdentifyResponse, Sender},
+};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{sleep, timeout},
+};
+
+pub use config::Config;
+
+use crate::{
+    auth::Guard,
+    consensus::{PeerInput, Store},
+    grpc, http,
+    listener::Listener,
+    replica::{self, Replica, SNAPSHOT_EVERY},
+    runtime::{
+        Runtime,
+        directory::Directory,
+        metrics::Metrics,
+        node::{Input, Leadership, Node, Phase},
+    },
+    store::{DataDir, OpenError, SledLog},
+};
+
+pub const DEFAULT_NODE_ID: &str = "1";
+const MAX_UNREAD_INPUTS: usize = 1_024;
+const HAND_OVER_PATIENCE: Duration = Duration::from_secs(2);
+/// A graceful stop waits for every client, so it needs a deadline.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Flags(String),
+    #[error("cannot use the data directory {0:?}: {1}")]
+    DataDir(PathBuf, OpenError),
+    #[error("cannot listen on {0}: {1}")]
+    Listen(Address, io::Error),
+    #[error("stopping, because a write to the data directory failed: {0}")]
+    Disk(io::Error),
+    #[error("stopping after an internal error: {0}")]
+    Internal(String),
+}
+
+/// Runs a node until `stop` completes, or it cannot safely go on.
+pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
+    config.peers.sort_by(|a, b| a.node_id.cmp(&b.node_id));
+    config.check().map_err(Error::Flags)?;
+    let grpc_listener = listen(&config, &config.listen, &["h2"]).await?;
+    let http_listener = listen(&config, &config.http_listen, &["http/1.1"]).await?;
+    let guard = Guard::start(config.callers.clone());
+    let credentials =
+        config.credentials().and_then(|it| it.with_token(guard.peer_token())).map_err(Error::Flags)?;
+    let unusable = |error| Error::DataDir(config.data_dir.clone(), error);
+    let node_id = config.node_id.as_deref().unwrap_or(DEFAULT_NODE_ID);
+    let dir = DataDir::open(&config.data_dir, node_id).map_err(unusable)?;
+    config.check_against(&dir.identity).map_err(Error::Flags)?;
+    let log = dir.open_log().map_err(unusable)?;
+
+    tracing::info!(node = dir.identity.node_id, grpc = %grpc_listener.address, http = %http_listener.address, "listening");
+
+    let address = config.own_address(grpc_listener.address);
+    let (inputs, unread) = mpsc::channel(MAX_UNREAD_INPUTS);
+    let (peer_inputs, unread_from_peers) = mpsc::channel(MAX_UNREAD_INPUTS);
+    let peers = config.peers.iter().map(|peer| peer.node_id.clone()).collect();
+    let node = Arc::new(Node {
+        guard,
+        credentials,
+        introduction: Sender {
+            raft_id: dir.identity.raft_id,
+            address,
+            version: env!("CARGO_PKG_VERSION").into(),
+        },
+        directory: Default::default(),
+        inputs,
+        peer_inputs,
+        identity: watch::Sender::new(IdentifyResponse {
+            identity: Some(dir.identity.clone()),
+            peers,
+            members: Vec::new(),
+        }),
+        phase: watch::Sender::new(Phase::Founding("this node is starting".into())),
+        leadership: watch::Sender::new(Leadership::Unknown),
+        streams_opened: AtomicU64::new(0),
+        metrics: Metrics::new().map_err(internal)?,
+    });
+    let (stop_grpc, grpc_stopped) = oneshot::channel::<()>();
+    let mut grpc = tokio::spawn(grpc::serve(node.clone(), grpc_listener, async { drop(grpc_stopped.await) }));
+    let mut replica = tokio::spawn(run_replica(node.clone(), config, dir, log, unread, unread_from_peers));
+    tokio::select! {
+        outcome = &mut replica => return outcome.map_err(internal)?,
+        outcome = &mut grpc => return outcome.map_err(internal)?.map_err(internal),
+        outcome = http::serve(node.clone(), http_listener) => return outcome.map_err(internal),
+        () = stop => {}
+    }
+
+    tracing::info!("shutting down");
+    node.phase.send_replace(Phase::Stopping);
+    let _ = timeout(HAND_OVER_PATIENCE, hand_over(&node)).await;
+    // Between them, these two end every stream.
+    replica.abort();
+    node.leadership.send_replace(Leadership::Unknown);
+    drop(stop_grpc);
+    let _ = timeout(DRAIN_PATIENCE, grpc).await;
+    Ok(())
+}
+
+async fn run_replica(
+    node: Arc<Node>,
+    config: Config,
+    mut dir: DataDir,
+    log: SledLog,
+    inputs: mpsc::Receiver<Input>,
+    peer_inputs: mpsc::Receiver<PeerInput>,
+) -> Result<(), Error> {
+    if dir.identity.cluster.is_none() {
+        dir.identity.cluster = Some(joining::find_cluster(&node, &dir.identity, &config).await);
+        dir.save_identity().map_err(Error::Disk)?;
+    }
+    let (raft_id, cluster) = (dir.identity.raft_id, dir.identity.cluster.get_or_insert_default());
+    let directory = Directory::new(config.peers.clone(), cluster, &node.introduction);
+    cluster.founders.iter_mut().for_each(|founder| founder.address = directory.describe(founder.raft_id).0);
+    let (cluster, stands_alone) = (cluster.clone(), !config.has_company());
+    *node.directory() = directory;
+    node.identity.send_modify(|answer| answer.identity = Some(dir.identity.clone()));
+    tracing::info!(cluster = format!("{:016x}", cluster.id), "joined the cluster");
+
+    let logger = slog::Logger::root(tracing_slog::TracingSlogDrain, slog::o!());
+    let config = replica::Config {
+        raft_id,
+        cluster,
+        seed: fastrand::u64(..) ^ raft_id,
+        snapshot_every: SNAPSHOT_EVERY,
+        logger,
+    };
+    let replica = Replica::new(Moment::ZERO, config, log.load().map_err(internal)?).map_err(internal)?;
+    if stands_alone && replica.state().members().len() > 1 {
+        tracing::warn!(
+            "pass --join, or this node will found a second cluster if it ever loses its data directory"
+        );
+    }
+    let runtime = Runtime::new(node.clone(), replica, log).map_err(internal)?;
+    node.phase.send_replace(Phase::Serving);
+    Err(Error::Disk(runtime.run(inputs, peer_inputs).await))
+}
+
+/// Stays until a successor is known, since it may need this node's vote.
+async fn hand_over(node: &Node) {
+    let members = node.status().await.unwrap_or_default().members;
+    if !members.iter().any(|member| member.role == "follower" && member.reachable()) {
+        return;
+    }
+    while !matches!(*node.leadership.borrow(), Leadership::Remote(..)) {
+        let _ = node.send(Input::HandOver).await;
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+async fn listen(config: &Config, address: &Address, protocols: &'static [&str]) -> Result<Listener, Error> {
+    let tls = config.acceptor(protocols).map_err(Error::Flags)?;
+    Listener::bind(address, tls, config.admission())
+        .await
+        .map_err(|error| Error::Listen(address.clone(), error))
+}
+
+fn internal(error: impl ToString) -> Error {
+    Error::Internal(error.to_string())
+}

@@ -1,0 +1,97 @@
+# promtool test rules alerts.test.yaml. Each alert is first quiet, and then fires.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_raft_is_leader{job="f", instance="1"}', values: 1 1 0 0 0 0}
+      - {series: 'fleetcap_raft_is_leader{job="f", instance="2"}', values: 0 0 1 0 0 0}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
+        eval_time: 3m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
+        eval_time: 4m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing", severity="critical", job="f"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_raft_is_leader{job="f", instance="1"}', values: 1 1 stale}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
+        eval_time: 1m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
+        eval_time: 4m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing", severity="critical"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_refused_total{job="f", limit="busy"}', values: 0+60x30}
+      - {series: 'fleetcap_limit_refused_total{job="f", limit="burst"}', values: 0 0 900+0x28}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapSustainedRefusals", alertstate="firing"}'
+        eval_time: 10m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapSustainedRefusals", alertstate="firing"}'
+        eval_time: 20m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapSustainedRefusals", alertstate="firing", severity="warning", job="f", limit="busy"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_leases_expired_total{job="f"}', values: 3 3 3 0 0 0 1 1}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapLeasesExpired", alertstate="firing"}'
+        eval_time: 5m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapLeasesExpired", alertstate="firing"}'
+        eval_time: 7m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapLeasesExpired", alertstate="firing", severity="warning", job="f"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_rejected_total{job="f", limit="a", reason="no_lease"}', values: 0+0x5 9+9x10}
+      - {series: 'fleetcap_rejected_total{job="f", limit="b", reason="full"}', values: 0+9x16}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapPodsHaveNoLease", alertstate="firing"}'
+        eval_time: 7m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapPodsHaveNoLease", alertstate="firing"}'
+        eval_time: 12m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapPodsHaveNoLease", alertstate="firing", severity="critical", job="f", limit="a"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_enforced{job="f", limit="lowered"}', values: 1 0+0x20}
+      - {series: 'fleetcap_limit_observing{job="f", limit="lowered"}', values: 0+0x21}
+      - {series: 'fleetcap_limit_enforced{job="f", limit="observed"}', values: 0+0x21}
+      - {series: 'fleetcap_limit_observing{job="f", limit="observed"}', values: 1+0x21}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapLoweringNotEnforced", alertstate="firing"}'
+        eval_time: 9m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapLoweringNotEnforced", alertstate="firing"}'
+        eval_time: 12m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapLoweringNotEnforced", alertstate="firing", severity="warning", job="f", limit="lowered"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_disk_write_seconds_bucket{job="f", instance="slow", le="0.128"}', values: 0+1x20}
+      - {series: 'fleetcap_disk_write_seconds_bucket{job="f", instance="slow", le="1.024"}', values: 0+10x20}
+      - {series: 'fleetcap_disk_write_seconds_bucket{job="f", instance="slow", le="+Inf"}', values: 0+10x20}
+      - {series: 'fleetcap_disk_write_seconds_bucket{job="f", instance="quick", le="0.128"}', values: 0+10x20}
+      - {series: 'fleetcap_disk_write_seconds_bucket{job="f", instance="quick", le="+Inf"}', values: 0+10x20}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapSlowDisk", alertstate="firing"}'
+        eval_time: 5m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapSlowDisk", alertstate="firing"}'
+        eval_time: 15m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapSlowDisk", alertstate="firing", severity="warning", job="f", instance="slow"}'
+            value: 1

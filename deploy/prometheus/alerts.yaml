@@ -1,0 +1,44 @@
+groups:
+  - name: fleetcap
+    rules:
+      - alert: FleetcapNoLeader
+        expr: max by (job) (fleetcap_raft_is_leader) == 0 or absent(fleetcap_raft_is_leader)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: fleetcap has no leader, so pods are refusing calls
+          runbook: docs/operations.md#fleetcapnoleader
+      - alert: FleetcapSustainedRefusals
+        expr: sum by (job, limit) (rate(fleetcap_limit_refused_total[5m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Limit {{ $labels.limit }} has been refusing calls for 15 minutes
+          runbook: docs/operations.md#fleetcapsustainedrefusals
+      - alert: FleetcapLeasesExpired
+        expr: sum by (job) (increase(fleetcap_leases_expired_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Pods died or were cut off while they held leases
+          runbook: docs/operations.md#fleetcapleasesexpired
+      - alert: FleetcapPodsHaveNoLease
+        expr: sum by (job, limit) (rate(fleetcap_rejected_total{reason=~"no_lease|unauthorized|unknown_limit"}[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Pods cannot get a lease on {{ $labels.limit }}, and refuse every call
+          runbook: docs/operations.md#fleetcappodshavenolease
+      - alert: FleetcapLoweringNotEnforced
+        expr: max by (job, limit) (fleetcap_limit_enforced == 0 unless fleetcap_limit_observing == 1) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Limit {{ $labels.limit }} was made stricter 10 minutes ago, and some pod does not obey yet
+          runbook: docs/operations.md#fleetcaploweringnotenforced
+      - alert: FleetcapSlowDisk
+        expr: histogram_quantile(0.9, sum by (job, instance, le) (rate(fleetcap_disk_write_seconds_bucket[10m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Writes on {{ $labels.instance }} take over 250 ms
+          runbook: docs/operations.md#fleetcapslowdisk

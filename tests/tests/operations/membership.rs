@@ -1,0 +1,125 @@
+//! Growing, shrinking, replacing and restarting a real cluster under load.
+
+use std::fs;
+
+use fleetcap_proto::{
+    v1::{GetStatusRequest, cluster_service_client::ClusterServiceClient},
+    version,
+};
+use fleetcap_tests::real::{proxy::Proxy, secured::Secured, *};
+use rustix::process::Signal;
+
+use crate::{FLEETCAP, SteadyLoad, assert_says, cli};
+
+async fn until_readyz(node: &Node, words: &str) {
+    wait_for(words, async || http_get(&node.http, "/readyz").await.filter(|(_, body)| body.contains(words)))
+        .await;
+}
+
+#[tokio::test]
+async fn one_node_grows_to_three_under_load_and_its_founder_then_leaves() {
+    let mut fleet = Fleet::start(FLEETCAP, 1).await;
+    fleet.set_cap(50).await;
+    let (founder, service) = (fleet.cluster.servers(), Proxy::start(fleet.cluster.addresses()).await);
+    let load = SteadyLoad::start(&fleet, embed_at(service.address.as_str(), "pod").await.1).await;
+    for name in ["2", "3", "4"] {
+        let node = fleet.cluster.plan_node(FLEETCAP.as_ref(), name.into(), free_address());
+        node.flags = vec![format!("--join={founder}")];
+        let address = node.grpc.clone();
+        assert_says(
+            &cli(&fleet, &format!("cluster add {name}={address}")).await.unwrap_err(),
+            &["cannot reach", "--join"],
+        );
+        let node = fleet.cluster.nodes.last_mut().unwrap();
+        node.start().unwrap();
+        until_readyz(node, "fleetcap cluster add").await;
+        assert_says(
+            &cli(&fleet, &format!("cluster add other={address}")).await.unwrap_err(),
+            &[&format!("is \"{name}\"")],
+        );
+        for _ in 0..2 {
+            cli(&fleet, &format!("cluster add {name}={address}")).await.unwrap();
+        }
+        load.assert_undisturbed(&fleet).await;
+    }
+    service.retarget(fleet.cluster.addresses().split_off(1));
+    assert_says(&cli(&fleet, "cluster remove 1").await.unwrap(), &["removed node 1"]);
+    let mut removed = fleet.cluster.nodes.remove(0);
+    assert_says(
+        &cli(&fleet, &format!("cluster add 1={}", removed.grpc)).await.unwrap_err(),
+        &["already has data"],
+    );
+    removed.kill().await;
+    assert_says(&cli(&fleet, "cluster remove 1").await.unwrap_err(), &["has no node"]);
+    load.assert_undisturbed(&fleet).await;
+
+    // The only node that their flags name is gone, so they must find each other from their logs.
+    fleet.cluster.kill().await;
+    fleet.cluster.start().await.unwrap();
+    assert_eq!(fleet.limit().await.max_concurrent(), 50);
+}
+
+#[tokio::test]
+async fn a_wiped_node_is_brought_back_by_one_command_under_load_and_then_counts_toward_the_quorum() {
+    let mut secured = Secured::start(FLEETCAP, 3).await;
+    secured.fleet.set_cap(50).await;
+    let (admin, bulkhead) =
+        (secured.flags("admin"), secured.client("agent").build().unwrap().bulkhead(LIMIT));
+    let (load, fleet) = (SteadyLoad::start(&secured.fleet, bulkhead).await, &mut secured.fleet);
+    let lost = fleet.cluster.leader().await.unwrap();
+    let node = &mut fleet.cluster.nodes[lost];
+    node.kill().await;
+    fs::remove_dir_all(&node.data_dir).unwrap();
+    node.start().unwrap();
+    eventually("the advice", || node.log().contains("fleetcap cluster add")).await;
+    let add = format!("cluster add {}={} {admin}", node.id, node.grpc);
+    fleet.set_cap(50).await;
+    cli(fleet, &add).await.unwrap();
+
+    fleet.cluster.nodes[(lost + 1) % 3].kill().await;
+    assert_eq!(fleet.set_cap(51).await.max_concurrent(), 51);
+    let refusal =
+        cli(fleet, &format!("cluster remove {} {admin}", fleet.cluster.nodes[lost].id)).await.unwrap_err();
+    assert_says(&refusal, &["no quorum"]);
+    load.assert_undisturbed(fleet).await;
+}
+
+#[tokio::test]
+async fn transfers_and_a_rolling_restart_refuse_no_call() {
+    let mut fleet = Fleet::start(FLEETCAP, 3).await;
+    fleet.set_cap(50).await;
+    let load = SteadyLoad::start(&fleet, fleet.embed("pod").await.1).await;
+    let before = fleet.cluster.leader().await.unwrap();
+    cli(&fleet, "cluster transfer-leader").await.unwrap();
+    assert_ne!(fleet.cluster.leader().await.unwrap(), before);
+    for index in 0..3 {
+        cli(&fleet, &format!("cluster transfer-leader {}", index + 1)).await.unwrap();
+        assert_eq!(fleet.cluster.leader().await.unwrap(), index);
+        let node = &mut fleet.cluster.nodes[index];
+        let mut process = node.process.take().unwrap();
+        process.signal(Signal::TERM);
+        assert!(within(process.wait()).await.unwrap().success());
+        node.start().unwrap();
+        until_readyz(node, "ok").await;
+        load.assert_undisturbed(&fleet).await;
+    }
+}
+
+#[tokio::test]
+async fn a_caller_is_served_if_it_speaks_any_protocol_that_the_node_does() {
+    let fleet = Fleet::start(FLEETCAP, 1).await;
+    let mut client = ClusterServiceClient::new(fleet.cluster.connect().await.unwrap());
+    let speaking = |range: &str| {
+        let mut request = tonic::Request::new(GetStatusRequest {});
+        request.metadata_mut().insert(version::HEADER, range.parse().unwrap());
+        request
+    };
+    assert_eq!(
+        client.get_status(speaking("1-7")).await.unwrap().metadata().get(version::HEADER).unwrap(),
+        version::SPOKEN
+    );
+    assert_says(
+        client.get_status(speaking("99-100")).await.unwrap_err().message(),
+        &["99 to 100", "upgrade"],
+    );
+}
