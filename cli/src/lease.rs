@@ -11,6 +11,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  fleetcap lease list")]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
@@ -21,11 +22,13 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Show each pod's permits, use, waiters and last renewal
+    #[command(after_help = "Example:\n  fleetcap lease list fraud-vendor")]
     List {
         /// Only this limit's leases
         limit: Option<LimitName>,
     },
     /// Stop renewing a lease. A pod that is still alive opens a new one once it has expired
+    #[command(after_help = "Example:\n  fleetcap lease evict 17")]
     Evict {
         /// As `fleetcap lease list` shows it
         id: u64,

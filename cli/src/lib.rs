@@ -21,11 +21,18 @@ mod yaml;
 
 use std::{ffi::OsString, io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Fleet-wide concurrency limits.
 #[derive(Parser)]
-#[command(name = "fleetcap", version)]
+#[command(
+    name = "fleetcap",
+    version,
+    after_help = "Examples:
+  fleetcap demo
+  fleetcap serve
+  fleetcap limit set fraud-vendor --max-concurrent 50"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -40,7 +47,12 @@ enum Command {
     /// Run a command under a permit
     Run(run::Args),
     /// Scale a real fleet on this machine, and count the calls that a mock vendor sees
-    Demo,
+    #[command(after_help = "Example:\n  fleetcap demo --keep")]
+    Demo {
+        /// Go on scaling out and in until interrupted, to watch on the dashboard
+        #[arg(long)]
+        keep: bool,
+    },
     /// Set, read and delete limits
     Limit(limit::Args),
     /// Make the limits as a file says, all of them or none
@@ -55,6 +67,9 @@ enum Command {
     Backup(backup::BackupArgs),
     /// Found a new cluster from a backup
     Restore(backup::RestoreArgs),
+    /// Print a shell's completions
+    #[command(after_help = "Example:\n  source <(fleetcap completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// The demo's vendor, on its own. Not a stable interface.
     #[command(hide = true)]
     DemoVendor { listen: values::Listen },
@@ -102,7 +117,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Run(args) => return run::run(args).await,
             Command::RunGuard => run::helpers::guard(),
             Command::RunExec { command } => return Ok(run::helpers::exec(&command)),
-            Command::Demo => demo::run().await,
+            Command::Demo { keep } => demo::run(keep).await,
+            Command::Completions { shell } => print_completions(shell),
             Command::Limit(args) => limit::run(args).await,
             Command::Lease(args) => lease::run(args).await,
             Command::Watch(args) => watch::run(args).await,
@@ -118,4 +134,36 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     // A name look-up that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generators would offer hidden commands too.
+    let public = Cli::command()
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .cloned()
+        .collect::<Vec<_>>();
+    let (mut command, mut script) =
+        (clap::Command::new("fleetcap").version(env!("CARGO_PKG_VERSION")).subcommands(public), Vec::new());
+    clap_complete::generate(shell, &mut command, "fleetcap", &mut script);
+    Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+}
+
+#[test]
+fn every_command_has_an_example_that_it_takes() {
+    let mut commands = vec![Cli::command()];
+    while let Some(command) = commands.pop() {
+        commands.extend(command.get_subcommands().filter(|command| !command.is_hide_set()).cloned());
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default().replace("\\\n", "");
+        let examples: Vec<_> = help
+            .lines()
+            .filter_map(|line| line.trim().trim_start_matches("source <(").strip_prefix("fleetcap "))
+            .collect();
+        assert!(!examples.is_empty(), "{}", command.get_name());
+        for example in examples {
+            let words = example.split(['>', '&', ')', '$']).next().unwrap().split_whitespace();
+            Cli::try_parse_from(["fleetcap"].into_iter().chain(words))
+                .unwrap_or_else(|error| panic!("{example}: {error}"));
+        }
+    }
 }

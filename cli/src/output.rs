@@ -5,9 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
-use fleetcap_proto::v1;
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use fleetcap_control_plane::json::reflect;
 use tabwriter::TabWriter;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -29,16 +27,10 @@ impl Format {
         let text = match self {
             Self::Table => table(message),
             Self::Yaml => return self.refuse_yaml(),
-            Self::Json => serde_json::to_string_pretty(&reflect(message)?)? + "\n",
+            Self::Json => serde_json::to_string_pretty(&reflect(message))? + "\n",
         };
         Ok(io::stdout().write_all(text.as_bytes())?)
     }
-}
-
-/// A form of the message that serialises as protobuf's standard JSON.
-pub fn reflect<M: prost::Name>(message: &M) -> anyhow::Result<DynamicMessage> {
-    let descriptor = DescriptorPool::decode(v1::DESCRIPTORS)?.get_message_by_name(&M::full_name());
-    Ok(DynamicMessage::decode(descriptor.context("no descriptor")?, &*message.encode_to_vec())?)
 }
 
 /// Every cell is made [`printable`].

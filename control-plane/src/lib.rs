@@ -12,6 +12,7 @@ pub mod fault;
 pub mod founding;
 mod grpc;
 mod http;
+pub mod json;
 pub mod leader;
 mod ledger;
 mod listener;

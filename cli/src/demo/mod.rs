@@ -47,28 +47,31 @@ struct Display {
     screen: Screen,
 }
 
-pub async fn run() -> anyhow::Result<()> {
+pub async fn run(keep: bool) -> anyhow::Result<()> {
     let (stop, mut hangup) = (crate::signals::stop_requested()?, signal(SignalKind::hangup())?);
     let program = std::env::current_exe()?;
     let cluster = Cluster::plan(&program, 3)?;
     let mut demo = Demo { program, pods: Vec::new(), cluster, vendor: Vendor::start().await? };
     let outcome = tokio::select! {
         biased;
-        () = stop => Err(anyhow::anyhow!("interrupted")),
-        _ = hangup.recv() => Err(anyhow::anyhow!("interrupted")),
-        outcome = demo.play() => outcome,
+        () = stop => None,
+        _ = hangup.recv() => None,
+        outcome = demo.play(keep) => Some(outcome),
     };
     for pod in &mut demo.pods {
         pod.process.kill().await;
     }
     demo.cluster.kill().await;
-    outcome
+    outcome.unwrap_or_else(|| if keep { Ok(()) } else { bail!("interrupted") })
 }
 
 impl Demo {
-    async fn play(&mut self) -> anyhow::Result<()> {
+    async fn play(&mut self, keep: bool) -> anyhow::Result<()> {
         say(&format!("Starting three nodes, and a vendor that is licensed for {CAP} concurrent calls."))?;
-        self.cluster.start().await?;
+        // A follower's, since the leader is about to be killed.
+        let follower = (self.cluster.start().await? + 1) % self.cluster.nodes.len();
+        let dashboard = format!("The dashboard is at http://{}/#{LIMIT}", self.cluster.nodes[follower].http);
+        say(&dashboard)?;
         let request = SetLimitRequest { name: LIMIT.into(), max_concurrent: Some(CAP), ..Default::default() };
         LimitServiceClient::new(self.cluster.connect().await?).set_limit(request).await.map_err(explain)?;
         let updates = follow(ServerArgs::at(self.cluster.addresses()), None);
@@ -83,6 +86,7 @@ impl Demo {
         display
             .show(&format!("Killing the leader, node {}", self.cluster.nodes[leader].id), &self.vendor)
             .await?;
+        self.cluster.start().await?;
         self.scale(3, None).await?;
         display.show("Scaling in to 3 pods", &self.vendor).await?;
         self.scale(0, None).await?;
@@ -101,6 +105,14 @@ impl Demo {
         say(&format!("\n{}", table(["LIMITER", "PEAK AT THE VENDOR"], rows).trim_end()))?;
         ensure!(peak <= CAP, "the cap broke: the vendor saw {peak} calls at once");
         ensure!(completed > 0, "no call reached the vendor");
+        if keep {
+            self.vendor.reset_peak();
+            for pods in [2, 5, 10, 10, 3].into_iter().cycle() {
+                self.scale(pods, None).await?;
+                display.show(&format!("{pods} pods. {dashboard}; Ctrl-C ends it"), &self.vendor).await?;
+                ensure!(self.vendor.counts().peak <= CAP, "the cap broke");
+            }
+        }
         Ok(())
     }
 
@@ -142,7 +154,7 @@ impl Display {
                 let counts = vendor.counts();
                 let seen =
                     format!("The vendor counts {} calls now, and {} at most.", counts.in_flight, counts.peak);
-                self.screen.draw(&(self.picture.render() + &seen))?;
+                self.screen.draw(&(self.picture.render(self.screen.rows().saturating_sub(2)) + &seen))?;
             }
         }
         self.screen.keep();

@@ -13,7 +13,7 @@ use fleetcap_proto::{
     v1::{limit_service_client::LimitServiceClient, *},
 };
 
-pub use tables::{parts_tables, state};
+pub use tables::parts_tables;
 
 use crate::{
     connection::{ClientArgs, explain},
@@ -21,6 +21,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  fleetcap limit set fraud-vendor --max-concurrent 50")]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
@@ -33,8 +34,10 @@ enum Command {
     /// Create a limit, or change only the settings given
     Set(Box<set::Args>),
     /// Show a limit, and each pod's permits, use, waiters and last renewal
+    #[command(after_help = "Example:\n  fleetcap limit get fraud-vendor")]
     Get { name: LimitName },
     /// Show every limit
+    #[command(after_help = "Example:\n  fleetcap limit list --output yaml > limits.yaml")]
     List,
     /// Show who changed what and when, newest first
     #[command(after_help = "Example:\n  fleetcap limit history fraud-vendor")]
@@ -43,8 +46,10 @@ enum Command {
         name: Option<LimitName>,
     },
     /// Suggest a cap from the measured rate and length of calls
+    #[command(after_help = "Example:\n  fleetcap limit advise fraud-vendor")]
     Advise { name: LimitName },
     /// Delete a limit. Running calls finish, and new ones are refused
+    #[command(after_help = "Example:\n  fleetcap limit delete fraud-vendor")]
     Delete {
         name: LimitName,
         /// Fail unless the limit is at this version

@@ -52,7 +52,7 @@ pub fn parts_tables(limit: &Limit) -> String {
     [classes(limit), keys(limit)].into_iter().flatten().map(|table| format!("\n{table}")).collect()
 }
 
-pub fn state(limit: &Limit) -> String {
+fn state(limit: &Limit) -> String {
     match limit {
         _ if limit.mode == "observe" => format!("observing; would have refused {}", limit.would_refuse()),
         _ if limit.promised.is_none() => "leaving observe".into(),

@@ -25,7 +25,7 @@ pub struct Args {
     /// Where to serve gRPC, to clients, agents and peers
     #[arg(long, env = "FLEETCAP_SERVE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
     listen: Address,
-    /// Where to serve /healthz, /readyz and /metrics
+    /// Where to serve the dashboard, /healthz, /readyz and /metrics
     #[arg(
         long,
         env = "FLEETCAP_SERVE_HTTP_LISTEN",
@@ -33,6 +33,9 @@ pub struct Args {
         default_value = "127.0.0.1:7401"
     )]
     http_listen: Address,
+    /// Another name that the dashboard may be opened by. Only needed with no --auth-file
+    #[arg(long, env = "FLEETCAP_SERVE_HTTP_HOST", value_name = "NAME", value_delimiter = ',')]
+    http_host: Vec<String>,
     /// Where to keep the log
     #[arg(long, env = "FLEETCAP_SERVE_DATA_DIR", value_name = "DIR", default_value = "./fleetcap-data")]
     data_dir: PathBuf,
@@ -82,6 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         listen: args.listen,
         advertise: args.advertise,
         http_listen: args.http_listen,
+        http_hosts: args.http_host,
         data_dir: args.data_dir,
         peers: args.peer,
         join: args.join,

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use fleetcap_control_plane::json::reflect;
 use fleetcap_proto::{
     LimitName,
     v1::{WatchLimitsRequest, WatchLimitsResponse, limit_service_client::LimitServiceClient},
@@ -20,13 +21,14 @@ pub use screen::Screen;
 
 use crate::{
     connection::{ClientArgs, ServerArgs, explain},
-    output::{Format, printable, reflect},
+    output::{Format, printable},
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  fleetcap watch fraud-vendor\n  fleetcap watch --output json")]
 pub struct Args {
     /// Only this limit
     name: Option<LimitName>,
@@ -59,14 +61,14 @@ pub async fn run(Args { name, client: ClientArgs { server, output } }: Args) -> 
         };
         match (output, update) {
             (Format::Json, Some(Update::Batch { batch, .. })) => {
-                writeln!(io::stdout(), "{}", serde_json::to_string(&reflect(&batch)?)?)?;
+                writeln!(io::stdout(), "{}", serde_json::to_string(&reflect(&batch))?)?;
             }
             (Format::Json, Some(Update::Interrupted(cause))) => {
                 eprintln!("reconnecting: {}", printable(&cause))
             }
             (_, update) => {
                 update.into_iter().for_each(|update| picture.update(update));
-                screen.draw(&picture.render())?;
+                screen.draw(&picture.render(screen.rows()))?;
             }
         }
     }
@@ -75,7 +77,10 @@ pub async fn run(Args { name, client: ClientArgs { server, output } }: Args) -> 
 /// Watches through failovers, until the receiver is dropped.
 pub fn follow(servers: ServerArgs, name: Option<LimitName>) -> mpsc::Receiver<Update> {
     let (updates, receiver) = mpsc::channel(1);
-    let request = WatchLimitsRequest { name: name.map(|name| name.to_string()).unwrap_or_default() };
+    let request = WatchLimitsRequest {
+        name: name.map(|name| name.to_string()).unwrap_or_default(),
+        ..Default::default()
+    };
     tokio::spawn(async move {
         let mut said = false;
         while !updates.is_closed() {

@@ -1,6 +1,7 @@
-//! The watched limits, drawn as a table with a bar for each pod.
+//! The watched limits, each drawn with its state, its permits, a bar for each pod, and its latest events.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     time::{Duration, Instant},
 };
@@ -13,11 +14,15 @@ use fleetcap_proto::{
 use super::Update;
 use crate::{
     limit,
-    output::{printable, seconds, table, to_std},
+    output::{printable, seconds, table, time, to_std},
 };
 
 const BAR_CELLS: u64 = 20;
-const POD_NAME_CHARS: usize = 24;
+const POD_NAME_CHARS: usize = 17;
+const EVENTS: usize = 3;
+const COLUMNS: usize = 80;
+/// With fewer lines than this for each, limits get one line apiece.
+const MIN_ROWS_PER_LIMIT: usize = 11;
 
 pub struct Picture {
     only: Option<LimitName>,
@@ -47,48 +52,114 @@ impl Picture {
         }
     }
 
-    pub fn render(&self) -> String {
-        let stale = self.interruption.iter().map(|cause| format!("STALE: {}\n", printable(cause)));
-        let parts: Vec<_> =
-            stale.chain(self.limits.values().map(|(limit, at)| render_limit(limit, at.elapsed()))).collect();
-        if parts.is_empty() {
+    /// It tries to fit so many lines.
+    pub fn render(&self, rows: usize) -> String {
+        let stale = self
+            .interruption
+            .as_ref()
+            .map(|cause| format!("STALE: {}\n", printable(cause)))
+            .unwrap_or_default();
+        if self.limits.is_empty() && stale.is_empty() {
             let name = self.only.as_ref().map_or("NAME", LimitName::as_str);
             return format!("Nothing yet. Try: fleetcap limit set {name} --max-concurrent 50\n");
         }
-        parts.join("\n")
+        let each = rows.saturating_sub(stale.lines().count()) / self.limits.len().max(1);
+        if self.limits.len() > 1 && each < MIN_ROWS_PER_LIMIT {
+            let mut limits: Vec<_> = self.limits.values().map(|(limit, _)| limit).collect();
+            limits
+                .sort_by_key(|limit| ["healthy", "unused"].iter().position(|calm| *calm == limit.condition));
+            let row = |limit: &Limit| [limit.name.clone(), limit.pods().to_string(), limit.summary.clone()];
+            return stale
+                + &table(
+                    ["LIMIT", "PODS", "STATE (for its pods: fleetcap watch LIMIT)"],
+                    limits.into_iter().map(row),
+                );
+        }
+        stale
+            + &self
+                .limits
+                .values()
+                .map(|(limit, at)| render_limit(limit, at.elapsed(), each.saturating_sub(1)))
+                .collect::<Vec<_>>()
+                .join("\n")
     }
 }
 
-fn render_limit(limit: &Limit, age: Duration) -> String {
-    let (cap, granted, in_flight) = (limit.max_concurrent(), limit.granted(), limit.in_flight());
-    let summary = format!(
-        "{}: cap {cap}, granted {granted}, in flight {in_flight}, demand {}, pods {} ({})",
-        limit.name,
-        limit.demand(),
-        limit.pods(),
-        limit::state(limit),
-    );
-    if limit.leases.is_empty() {
-        return printable(&summary) + "\n";
+fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
+    let (cap, states) = (limit.max_concurrent(), limit.permit_states.unwrap_or_default());
+    let reclaimed = states
+        .reclaimed_in
+        .map(|time| format!(" (for {})", seconds(to_std(Some(time)).saturating_sub(age))))
+        .unwrap_or_default();
+    let head = [
+        format!(
+            "{}: cap {cap}, in flight {}, demand {}, pods {}",
+            limit.name,
+            limit.in_flight(),
+            limit.demand(),
+            limit.pods()
+        ),
+        limit.summary.clone(),
+        format!(
+            "Permits: {} in use, {} idle, {} being recalled, {} silent{reclaimed}, {} free",
+            states.in_use(),
+            states.idle(),
+            states.recalling(),
+            states.silent(),
+            states.free()
+        ),
+    ];
+    let latest = &limit.events[limit.events.len().saturating_sub(EVENTS)..];
+    let events: String = latest
+        .iter()
+        .map(|event| printable(&format!("{} {}", time(event.time), event.text)) + "\n")
+        .collect();
+    let head: String = head.iter().map(|line| wrapped(&printable(line))).collect();
+    let foot = format!("\n{events}{}", limit::parts_tables(limit));
+    let room = rows.saturating_sub(head.lines().count() + foot.lines().count() + 2).max(2);
+    let pods =
+        if limit.leases.is_empty() { String::new() } else { format!("\n{}", render_pods(limit, age, room)) };
+    head + &pods + &foot
+}
+
+/// If they do not all fit: the largest, and then the rest as one.
+fn render_pods(limit: &Limit, age: Duration, room: usize) -> String {
+    let (mut leases, mut rest) = (limit.leases.iter().collect::<Vec<_>>(), None);
+    if leases.len() > room {
+        leases.sort_by_key(|lease| Reverse(lease.permits()));
+        let others = leases.split_off(room - 1);
+        let sum = |count: fn(&Lease) -> u32| {
+            Some(others.iter().map(|lease| count(lease)).fold(0, u32::saturating_add))
+        };
+        let (permits, in_flight, waiting, demand) =
+            (sum(Lease::permits), sum(Lease::in_flight), sum(Lease::waiting), sum(Lease::demand));
+        rest = Some(Lease {
+            pod: format!("({} more)", others.len()),
+            permits,
+            in_flight,
+            waiting,
+            demand,
+            ..Default::default()
+        });
     }
     let row = |lease: &Lease| {
-        let renewed = seconds(to_std(lease.since_renewal) + age);
         [
-            shorten(&lease.pod),
-            bar(lease, limit.promised().max(cap)),
+            shorten(&printable(&lease.pod)),
+            bar(lease, limit.promised().max(limit.max_concurrent())),
             lease.permits().to_string(),
             lease.in_flight().to_string(),
             lease.waiting().to_string(),
             lease.demand().to_string(),
-            if lease.state == "active" { renewed } else { format!("{renewed} {}", lease.state) },
+            if lease.state == "active" {
+                seconds(to_std(lease.since_renewal) + age)
+            } else {
+                lease.state.clone()
+            },
         ]
     };
-    let header = ["POD", "█ busy ░ idle", "PERMITS", "BUSY", "WAIT", "DEMAND", "RENEWED"];
-    format!(
-        "{}\n{}{}",
-        printable(&summary),
-        table(header, limit.leases.iter().map(row)),
-        limit::parts_tables(limit)
+    table(
+        ["POD", "█ busy ░ idle", "PERMITS", "BUSY", "WAIT", "DEMAND", "RENEWED"],
+        leases.into_iter().chain(&rest).map(row),
     )
 }
 
@@ -105,5 +176,13 @@ fn shorten(pod: &str) -> String {
     match pod.chars().count().saturating_sub(POD_NAME_CHARS) {
         0 => pod.into(),
         excess => "…".chars().chain(pod.chars().skip(excess + 1)).collect(),
+    }
+}
+
+/// A sentence that is too long goes on after its last comma that fits.
+fn wrapped(line: &str) -> String {
+    match line.get(..COLUMNS).filter(|_| line.len() > COLUMNS).and_then(|fitting| fitting.rfind(", ")) {
+        Some(comma) => format!("{}\n {}\n", &line[..=comma], &line[comma + 1..]),
+        None => format!("{line}\n"),
     }
 }

@@ -24,12 +24,24 @@ impl Screen {
         self.live
     }
 
+    /// How many lines a drawing may have. What scrolls off the top, or wraps, could not be drawn over.
+    pub fn rows(&self) -> usize {
+        if self.live {
+            terminal::size()
+                .ok()
+                .and_then(|(_, rows)| usize::from(rows).checked_sub(1))
+                .filter(|rows| *rows > 0)
+                .unwrap_or(23)
+        } else {
+            usize::MAX
+        }
+    }
+
     pub fn draw(&mut self, text: &str) -> io::Result<()> {
         if !self.live {
             return writeln!(io::stdout(), "{text}");
         }
-        // What scrolls off the top, or wraps, could not be drawn over.
-        let room = terminal::size().ok().and_then(|(_, rows)| usize::from(rows).checked_sub(2)).unwrap_or(22);
+        let room = self.rows() - 1;
         let mut lines: Vec<_> = text.lines().map(String::from).collect();
         if lines.len() > room + 1 {
             let hidden = lines.split_off(room).len();

@@ -149,6 +149,11 @@ impl Allocator {
         oldest_recall.map_or(Moment::NEVER, |(since, _)| *since + RECALL_PATIENCE).min(self.review_at)
     }
 
+    /// How many permits a slot has been told to give back as their calls end.
+    pub fn owed_by(&self, account: Account) -> u32 {
+        self.roster.get(account).map_or(0, |pod| pod.owed)
+    }
+
     pub fn is_saturated(&self) -> bool {
         self.roster.tiers().any(|(_, tier)| tier.pressure.saturated)
     }

@@ -34,15 +34,25 @@ const PUBLIC_SERVICES: [&str; 3] =
     [LimitServiceServer::<Api>::NAME, LeaseServiceServer::<Api>::NAME, ClusterServiceServer::<Api>::NAME];
 
 #[derive(Clone)]
-struct Api {
-    node: Arc<Node>,
+pub struct Api {
+    pub node: Arc<Node>,
     watchers: Arc<Semaphore>,
     /// One snapshot is received at a time, since it is held in memory.
     receiving_snapshot: Arc<Semaphore>,
 }
 
+impl Api {
+    pub fn new(node: Arc<Node>) -> Self {
+        Self {
+            node,
+            watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
+            receiving_snapshot: Arc::new(Semaphore::new(1)),
+        }
+    }
+}
+
 pub async fn serve(
-    node: Arc<Node>,
+    api: Api,
     listener: Listener,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -53,11 +63,7 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let (reporter, health) = tonic_health::server::health_reporter();
-    let api = Api {
-        node: node.clone(),
-        watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
-        receiving_snapshot: Arc::new(Semaphore::new(1)),
-    };
+    let node = api.node.clone();
     let limits = LimitServiceServer::new(api.clone());
     let routes = Routes::new(limits.clone().max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(LeaseServiceServer::new(api.clone()).max_decoding_message_size(MAX_HOLD_BYTES))

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use fleetcap_proto::v1::{WatchLimitsRequest, WatchLimitsResponse, limit_service_client::LimitServiceClient};
+use fleetcap_proto::v1::{
+    Limit, Timeline, WatchLimitsRequest, WatchLimitsResponse, limit_service_client::LimitServiceClient,
+};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,7 +19,7 @@ use crate::{
     replica::{self, Query},
     runtime::{
         node::{Input, Leadership},
-        watchers::Mailbox,
+        watchers::{Mailbox, Picture},
     },
 };
 
@@ -28,12 +30,12 @@ pub type WatchStream = ReceiverStream<Result<WatchLimitsResponse, Status>>;
 type Responses = mpsc::Sender<Result<WatchLimitsResponse, Status>>;
 
 enum Feed {
-    Local(Arc<Mailbox>),
+    Local { mailbox: Arc<Mailbox>, max_leases: Option<u32>, timeline: Option<Timeline> },
     Relayed(Box<Streaming<WatchLimitsResponse>>),
 }
 
 impl Api {
-    pub(super) async fn watch(&self, request: Request<WatchLimitsRequest>) -> Result<WatchStream, Status> {
+    pub(crate) async fn watch(&self, request: Request<WatchLimitsRequest>) -> Result<WatchStream, Status> {
         let (message, only) = (request.get_ref(), &parse_optional_name("name", &request.get_ref().name)?);
         let pass = &pass_of(&request);
         let too_many = |_| Fault::Exhausted(format!("a node serves at most {MAX_WATCHERS} watches"));
@@ -49,7 +51,15 @@ impl Api {
             self.node.request(replica::Request::Query(Query::Barrier)).await?;
             let mailbox = Arc::new(Mailbox::new(only.clone()));
             self.node.send(Input::Watch(mailbox.clone())).await?;
-            Ok(Feed::Local(mailbox))
+            let timeline = match only.clone().filter(|_| message.timeline) {
+                Some(name) => self
+                    .node
+                    .inspect(move |replica, _| Some(replica.leader()?.view_timeline(&name)))
+                    .await
+                    .flatten(),
+                None => None,
+            };
+            Ok(Feed::Local { mailbox, max_leases: message.max_leases, timeline })
         };
         let mut route = self.route(&request);
         let feed = self.on_leader(&mut route, Repeat::Harmless, PATIENCE, attempt).await?;
@@ -84,24 +94,31 @@ impl Feed {
                     }
                 }
             },
-            Self::Local(mailbox) => pump_mailbox(&mailbox, responses).await,
+            Self::Local { mailbox, max_leases, timeline } => {
+                pump_mailbox(&mailbox, max_leases, timeline, responses).await
+            }
         }
     }
 }
 
-async fn pump_mailbox(mailbox: &Mailbox, responses: &Responses) -> Option<Status> {
+async fn pump_mailbox(
+    mailbox: &Mailbox,
+    max_leases: Option<u32>,
+    mut timeline: Option<Timeline>,
+    responses: &Responses,
+) -> Option<Status> {
     let mut known = BTreeSet::new();
     let mut first = true;
     while let Some(updates) = mailbox.take().await {
-        let (mut batch, mut bytes) = (WatchLimitsResponse::default(), 0);
+        let (mut batch, mut bytes) =
+            (WatchLimitsResponse { timeline: timeline.take(), ..Default::default() }, 0);
         for (name, limit) in updates {
             if bytes > BATCH_BYTES {
                 bytes = 0;
                 responses.send(Ok(std::mem::take(&mut batch))).await.ok()?;
             }
             if let Some(limit) = limit {
-                bytes += limit.encoded_len();
-                batch.limits.push(Arc::unwrap_or_clone(limit));
+                bytes += batch.limits.push_mut(trimmed(&limit, max_leases)).encoded_len();
                 known.insert(name);
             } else if known.remove(&name) {
                 bytes += name.as_str().len();
@@ -113,4 +130,17 @@ async fn pump_mailbox(mailbox: &Mailbox, responses: &Responses) -> Option<Status
         }
     }
     Some(Status::resource_exhausted("this watch has fallen too far behind; watch again"))
+}
+
+/// The leases that stay are still oldest first.
+fn trimmed(Picture { limit, leases }: &Picture, max_leases: Option<u32>) -> Limit {
+    let mut kept: Vec<_> = leases.iter().collect();
+    if let Some(most) = max_leases.map(|most| most as usize).filter(|most| *most < kept.len()) {
+        kept.select_nth_unstable_by_key(most, |lease| {
+            (std::cmp::Reverse((lease.permits(), lease.demand())), lease.id)
+        });
+        kept.truncate(most);
+        kept.sort_by_key(|lease| lease.id);
+    }
+    Limit { leases: kept.into_iter().cloned().collect(), ..limit.clone() }
 }

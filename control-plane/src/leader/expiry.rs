@@ -8,7 +8,7 @@ use fleetcap_proto::{
     v1::{Recall, ToAgent},
 };
 
-use super::{Leader, StreamId, Tenure};
+use super::{Kind, Leader, StreamId, Tenure};
 use crate::{fault::Fault, state::State};
 
 /// When a lease last renewed at `renewed_at` can have no calls left. The 2% covers clocks that run at
@@ -28,15 +28,17 @@ impl Leader {
             } else if !tenure.ending {
                 tracing::warn!(lease = id.0, limit = %tenure.limit, pod = ?record.pod, "lease expired");
                 self.counters.expiries += 1;
+                self.mark(now, id, Kind::Expiry);
                 self.end(id);
             }
         }
     }
 
-    pub(super) fn close(&mut self, from: StreamId, id: LeaseId) -> Result<(), Fault> {
+    pub(super) fn close(&mut self, now: Moment, from: StreamId, id: LeaseId) -> Result<(), Fault> {
         let Some(limit) = self.limit_bound_to(from, id)? else { return Ok(()) };
         // Grants that crossed this message are dropped by the agent, so the count need not be zero.
         if !self.leases[&id].ending {
+            self.mark(now, id, Kind::Exit);
             self.end(id);
         }
         self.changed.insert(limit);

@@ -11,7 +11,9 @@ mod permits;
 mod renewal;
 mod slots;
 mod streams;
+mod summary;
 mod timed;
+mod timeline;
 mod traffic;
 mod view;
 
@@ -30,6 +32,8 @@ pub use access::Access;
 use book::Book;
 use streams::{Agent, Stream};
 pub use streams::{StreamId, StreamOutput};
+pub use timeline::WallClock;
+use timeline::{Kind, Timelines};
 pub use view::{timestamp, view_settings};
 
 use crate::{
@@ -68,6 +72,7 @@ pub struct Leader {
 
     outputs: VecDeque<StreamOutput>,
     changed: BTreeSet<LimitName>,
+    timelines: Timelines,
     counters: Counters,
 }
 
@@ -75,6 +80,7 @@ pub struct Leader {
 struct Tenure {
     limit: LimitName,
     agent: AgentId,
+    pod: Arc<str>,
     caller: Arc<str>,
     stream: Option<StreamId>,
     /// When the last renewal arrived, or when this leader first knew the lease.
@@ -104,7 +110,7 @@ pub struct Counters {
 }
 
 impl Leader {
-    pub fn new(now: Moment, cluster_id: u64, term: u64, state: &State) -> Self {
+    pub fn new(now: Moment, clock: WallClock, cluster_id: u64, term: u64, state: &State) -> Self {
         let mut leader = Self {
             cluster_id,
             term,
@@ -125,6 +131,7 @@ impl Leader {
             last_request_id: 0,
             outputs: VecDeque::new(),
             changed: BTreeSet::new(),
+            timelines: Timelines::new(now, clock, state),
             counters: Counters::default(),
         };
         for (id, record) in state.leases_after(LeaseId(0)) {
@@ -154,7 +161,7 @@ impl Leader {
             ToLeader::Report(report) => self.report(now, from, report, state),
             ToLeader::Borrow(borrow) => self.borrow(now, from, &borrow, state),
             ToLeader::Return(returned) => self.take_back(now, from, &returned, state),
-            ToLeader::Close(close) => self.close(from, LeaseId(close.lease_id)),
+            ToLeader::Close(close) => self.close(now, from, LeaseId(close.lease_id)),
             ToLeader::CloseSlot(close) => self.close_slot(now, from, &close, state),
             ToLeader::Traffic(traffic) => self.note_traffic(now, from, &traffic, state),
         });
@@ -171,6 +178,7 @@ impl Leader {
         outcome: &Result<Applied, Fault>,
         state: &State,
     ) {
+        self.timelines.follow_history(now, state);
         match outcome {
             Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(now, name, state),
             Ok(Applied::LimitsApplied(revisions)) => {
@@ -183,10 +191,19 @@ impl Leader {
             Ok(Applied::Enforced(name)) => self.settle(now, name, state),
             Ok(Applied::LeaseOpened(id)) => {
                 self.adopt(now, *id, state.lease(*id).expect("the lease was just opened"), state);
+                self.mark(now, *id, Kind::Join);
             }
             Ok(Applied::CeilingSet(account, ceiling)) => self.apply_ceiling(now, *account, *ceiling, state),
-            Ok(Applied::LeaseEvicted(id)) => self.evict(now, *id, state),
-            Ok(Applied::LeaseEnded { lease, forced }) => self.forget(now, *lease, *forced, state),
+            Ok(Applied::LeaseEvicted(id)) => {
+                self.mark(now, *id, Kind::Eviction);
+                self.evict(now, *id, state);
+            }
+            Ok(Applied::LeaseEnded { lease, forced }) => {
+                if *forced {
+                    self.mark(now, *lease, Kind::Eviction);
+                }
+                self.forget(now, *lease, *forced, state);
+            }
             Ok(Applied::Nothing | Applied::MemberChanged) | Err(_) => {}
         }
         if let Some((stream, limit, caller)) = request_id.and_then(|id| self.opens.remove(&id)) {
@@ -261,6 +278,7 @@ impl Leader {
             Tenure {
                 limit,
                 agent,
+                pod: record.pod.as_str().into(),
                 caller,
                 stream: None,
                 renewed_at: now,
@@ -285,6 +303,12 @@ impl Leader {
             self.outputs.extend(streams.map(|to| StreamOutput::Send(to, ToAgent::RenewNow(RenewNow {}))));
         }
         self.settle(now, name, state);
+    }
+
+    fn mark(&mut self, now: Moment, lease: LeaseId, kind: Kind) {
+        if let Some(tenure) = self.leases.get(&lease) {
+            self.timelines.note(now, &tenure.limit, kind, tenure.pod.clone());
+        }
     }
 
     fn send(&mut self, to: StreamId, message: ToAgent) {

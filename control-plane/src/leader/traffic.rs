@@ -33,8 +33,8 @@ pub struct Log {
     pub by_class: BTreeMap<String, Refusals>,
     /// Oldest first.
     periods: VecDeque<Period>,
-    /// The calls of the last stretch, by the second in which they were reported.
-    recent: VecDeque<(Moment, u64)>,
+    /// The calls of the last stretch, offered and refused, by the second in which they were reported.
+    recent: VecDeque<(Moment, u64, u32)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -82,12 +82,21 @@ impl Leader {
 }
 
 impl Log {
+    pub fn recently_refused(&self, now: Moment) -> u32 {
+        self.recent
+            .iter()
+            .filter(|(at, ..)| now < *at + STRETCH)
+            .map(|(.., refused)| *refused)
+            .fold(0, u32::saturating_add)
+    }
+
     fn add(&mut self, now: Moment, traffic: &Traffic, limit: &Limit) {
         let is_defined = |class: &String| class.is_empty() || limit.record.classes.contains_key(class);
         self.by_class.retain(|class, _| is_defined(class));
-        let mut offered = 0;
+        let (mut offered, mut refused) = (0, 0u32);
         for (class, calls) in &traffic.calls {
             offered += u64::from(calls.admitted) + u64::from(calls.refused);
+            refused = refused.saturating_add(calls.refused);
             let of_class = is_defined(class).then(|| self.by_class.entry(class.clone()).or_default());
             for refusals in of_class.into_iter().chain([&mut self.all]) {
                 refusals.refused = refusals.refused.saturating_add(calls.refused.into());
@@ -95,10 +104,12 @@ impl Log {
             }
         }
 
-        while self.recent.pop_front_if(|(at, _)| *at + STRETCH <= now).is_some() {}
-        match self.recent.back_mut().filter(|(at, _)| now < *at + REPORT_INTERVAL) {
-            Some((_, calls)) => *calls += offered,
-            None => self.recent.push_back((now, offered)),
+        while self.recent.pop_front_if(|(at, ..)| *at + STRETCH <= now).is_some() {}
+        match self.recent.back_mut().filter(|(at, ..)| now < *at + REPORT_INTERVAL) {
+            Some((_, calls, refusals)) => {
+                (*calls, *refusals) = (*calls + offered, refusals.saturating_add(refused))
+            }
+            None => self.recent.push_back((now, offered, refused)),
         }
         while self.periods.pop_front_if(|period| period.began + WINDOW <= now).is_some() {}
         if self.periods.back().is_none_or(|period| now >= period.began + PERIOD) {
@@ -106,7 +117,8 @@ impl Log {
         }
         let period = self.periods.back_mut().expect("there is one now");
         period.calls = period.calls.saturating_add(offered);
-        period.busiest_stretch = period.busiest_stretch.max(self.recent.iter().map(|(_, calls)| calls).sum());
+        period.busiest_stretch =
+            period.busiest_stretch.max(self.recent.iter().map(|(_, calls, _)| calls).sum());
         traffic
             .holds
             .iter()

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{Account, LeaseId, LimitName, Moment, SlotName, internal::LimitRecord, v1};
 
-use super::{Book, Leader, expiry};
+use super::{Book, Leader, expiry, summary::summarise};
 use crate::state::{Limit, State, settings};
 
 const BUSIEST_KEYS: usize = 10;
@@ -83,9 +83,13 @@ pub fn timestamp(unix_ms: u64) -> Option<prost_types::Timestamp> {
 }
 
 impl Leader {
+    pub(super) fn total_use(&self, name: &LimitName) -> v1::Usage {
+        grouped(self.books.get(name), |_| "").remove("").unwrap_or_default().named("")
+    }
+
     pub fn view_limit(&self, name: &LimitName, limit: &Limit) -> v1::Limit {
         let (book, traffic, record) = (self.books.get(name), self.traffic.get(name), &limit.record);
-        let all = grouped(book, |_| "").remove("").unwrap_or_default().named("");
+        let all = self.total_use(name);
         let refusals = traffic.map(|log| log.all).unwrap_or_default();
         let mut class_usage = Vec::new();
         if !record.classes.is_empty() {
@@ -132,7 +136,17 @@ impl Leader {
         let mut keys: Vec<_> = by_key.into_iter().filter(|(key, _)| !key.is_empty()).collect();
         keys.sort_by(|(_, a), (_, b)| b.demand.total_cmp(&a.demand).then(b.granted.cmp(&a.granted)));
         let busiest_keys = keys.into_iter().take(BUSIEST_KEYS).map(|(key, used)| used.named(key)).collect();
-        v1::Limit { leases, busiest_keys, ..self.view_limit(name, limit) }
+        let view = v1::Limit {
+            leases,
+            busiest_keys,
+            as_of: self.timelines.time(now),
+            permit_states: Some(self.permit_states(now, name, limit, state)),
+            recently_refused: Some(self.traffic.get(name).map_or(0, |log| log.recently_refused(now))),
+            events: self.timelines.recent_events(name),
+            ..self.view_limit(name, limit)
+        };
+        let (condition, summary) = summarise(&view, self.restore_wait_left(now));
+        v1::Limit { condition: condition.into(), summary, ..view }
     }
 
     pub fn view_lease(&self, now: Moment, id: LeaseId, state: &State) -> Option<v1::Lease> {

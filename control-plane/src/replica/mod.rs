@@ -24,7 +24,7 @@ pub use requests::{Query, Reply, Request, RequestId};
 use crate::{
     consensus::{Batch, Consensus, Event, PeerInput, Stored, command_in},
     fault::Fault,
-    leader::{Access, Leader, StreamId, StreamOutput},
+    leader::{Access, Leader, StreamId, StreamOutput, WallClock},
     state::{Applied, BadImage, State},
 };
 
@@ -46,6 +46,7 @@ pub struct Replica {
     consensus: Consensus,
     state: State,
     applied: u64,
+    wall_clock: WallClock,
     leader: Option<Leader>,
     /// Operators' changes, by the request id in their log entry.
     changes: BTreeMap<u64, RequestId>,
@@ -82,6 +83,7 @@ impl Replica {
             ),
             state,
             errands: members::Errands::default(),
+            wall_clock: WallClock::default(),
             leader: None,
             changes: BTreeMap::new(),
             queries: VecDeque::new(),
@@ -127,8 +129,9 @@ impl Replica {
         self.tend_members(now);
     }
 
-    /// Call it several times a second. Only temporary changes end by it.
-    pub fn handle_wall_clock(&mut self, unix_ms: u64) {
+    /// Call it several times a second. Temporary changes end by it, and it labels what operators see.
+    pub fn handle_wall_clock(&mut self, now: Moment, unix_ms: u64) {
+        self.wall_clock = WallClock { at: now, unix_ms };
         if let Some(leader) = &mut self.leader {
             leader.revert_what_is_due(unix_ms, &self.state);
         }
@@ -186,6 +189,12 @@ impl Replica {
         self.leader.as_mut().map(Leader::take_changed).into_iter().flatten()
     }
 
+    pub fn take_sample(&mut self, now: Moment, name: &LimitName) {
+        if let Some(leader) = &mut self.leader {
+            leader.take_sample(now, name, &self.state);
+        }
+    }
+
     /// A limit with its leases, as this node sees it now. `None` if it does not exist, or this node does not lead.
     pub fn view(&self, now: Moment, name: &LimitName) -> Option<v1::Limit> {
         Some(self.leader()?.view_limit_with_leases(now, name, self.state.live_limit(name).ok()?, &self.state))
@@ -212,7 +221,7 @@ impl Replica {
         } else if self.consensus.leading_term() == Some(entry.term) {
             // R1: only now is every entry of earlier terms, and so every ceiling, known.
             tracing::info!(term = entry.term, "became the leader");
-            self.leader = Some(Leader::new(now, self.cluster.id, entry.term, &self.state));
+            self.leader = Some(Leader::new(now, self.wall_clock, self.cluster.id, entry.term, &self.state));
         }
 
         // A snapshot costs as much as the state is large, so a larger state waits for more entries.

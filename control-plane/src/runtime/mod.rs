@@ -110,7 +110,7 @@ impl Runtime {
                 self.replica.handle_timeout(now);
             }
             if now >= publish_at {
-                self.replica.handle_wall_clock(unix_ms());
+                self.replica.handle_wall_clock(now, unix_ms());
             }
             while let Some(output) = self.replica.poll(now) {
                 self.follow_members();

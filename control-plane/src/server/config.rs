@@ -16,6 +16,8 @@ pub struct Config {
     pub listen: Address,
     pub advertise: Option<Address>,
     pub http_listen: Address,
+    /// More names that the dashboard may be asked for by.
+    pub http_hosts: Vec<String>,
     pub data_dir: PathBuf,
     /// Those to found a cluster with. Empty for a single node.
     pub peers: Vec<Peer>,
@@ -75,6 +77,14 @@ impl Config {
         let listening =
             if self.listen.as_str().ends_with(":0") { bound.to_string() } else { self.listen.to_string() };
         given.or((!bound.ip().is_unspecified()).then_some(listening)).unwrap_or_default()
+    }
+
+    pub(super) fn http_hosts(&self) -> Vec<String> {
+        let own = [&self.http_listen, &self.listen]
+            .into_iter()
+            .chain(&self.advertise)
+            .chain(self.own_peer().map(|peer| &peer.address));
+        own.map(|address| address.host().into()).chain(self.http_hosts.clone()).collect()
     }
 
     pub(super) fn admission(&self) -> Admission {

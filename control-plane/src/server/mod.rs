@@ -98,13 +98,14 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
         streams_opened: AtomicU64::new(0),
         metrics: Metrics::new().map_err(internal)?,
     });
+    let (api, hosts) = (grpc::Api::new(node.clone()), config.http_hosts());
     let (stop_grpc, grpc_stopped) = oneshot::channel::<()>();
-    let mut grpc = tokio::spawn(grpc::serve(node.clone(), grpc_listener, async { drop(grpc_stopped.await) }));
+    let mut grpc = tokio::spawn(grpc::serve(api.clone(), grpc_listener, async { drop(grpc_stopped.await) }));
     let mut replica = tokio::spawn(run_replica(node.clone(), config, dir, log, unread, unread_from_peers));
     tokio::select! {
         outcome = &mut replica => return outcome.map_err(internal)?,
         outcome = &mut grpc => return outcome.map_err(internal)?.map_err(internal),
-        outcome = http::serve(node.clone(), http_listener) => return outcome.map_err(internal),
+        outcome = http::serve(api, hosts, http_listener) => return outcome.map_err(internal),
         () = stop => {}
     }
 

@@ -1,5 +1,6 @@
 //! A fleet of real processes on loopback.
 
+pub mod browser;
 pub mod chaos;
 pub mod pki;
 pub mod proxy;

@@ -112,7 +112,7 @@ impl World {
             NodeEvent::Wake if self.now >= node.wake_at => {
                 node.wake_at = Moment::NEVER;
                 let unix_ms = self.unix_ms();
-                self.drive_node(index, |replica, _| replica.handle_wall_clock(unix_ms));
+                self.drive_node(index, |replica, now| replica.handle_wall_clock(now, unix_ms));
             }
             NodeEvent::Written { life } if life == node.life => {
                 self.drive_node(index, Replica::handle_written)

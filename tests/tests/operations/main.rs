@@ -1,7 +1,8 @@
-//! Running it in production, with real processes: security, membership, backups, and limits as code.
+//! Running it in production, with real processes: security, membership, backups, limits as code, and the dashboard.
 
 mod applying;
 mod backups;
+mod dashboard;
 mod membership;
 mod roles;
 mod security;

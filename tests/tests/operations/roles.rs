@@ -36,7 +36,7 @@ const RPCS: &[(&str, &str)] = &[
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ALL_KNOWN),
     ("grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", ALL_KNOWN),
 ];
-const ROUTES: &[&str] = &["/metrics"];
+const ROUTES: &[&str] = &["/metrics", "/", "/dashboard/main.js", "/dashboard/style.css", "/dashboard/events"];
 
 /// Sends one message, whose first field is a name where it has one, so that the call gets as far as the leader.
 async fn call(channel: Channel, rpc: &str, relayed_for: Option<&str>) -> Code {

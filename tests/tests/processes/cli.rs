@@ -93,6 +93,10 @@ async fn watch_draws_a_bar_for_each_pod_and_carries_on_after_a_failover() {
     fleet.set_cap(10).await;
     let _pods = [fleet.pod("a", 20), fleet.pod("b", 20)];
     until_line(&mut lines, |line| words(line).starts_with(&["b", "██████████", "5", "5"])).await;
+    for start in ["Saturated: demand is", "Permits: 10 in use, 0 idle, 0 being recalled, 0 silent, 0 free"] {
+        until_line(&mut lines, |line| line.starts_with(start)).await;
+    }
+    until_line(&mut lines, |line| line.ends_with(" joined")).await;
 
     let leader = fleet.cluster.leader().await.unwrap();
     fleet.cluster.nodes[leader].kill().await;
@@ -151,9 +155,22 @@ async fn the_demo_holds_the_cap_where_per_pod_limits_do_not() {
     let output = demo(false).await;
     let shown = text(&output.stdout);
     assert!(output.status.success(), "{shown}{}", text(&output.stderr));
+    assert!(shown.contains("The dashboard is at http://127.0.0.1:"), "{shown}");
     let peaks: Vec<u32> =
         shown.lines().rev().take(2).map(|line| words(line).pop().unwrap().parse().unwrap()).collect();
     assert_eq!(peaks, [50, 200], "{shown}");
+}
+
+#[tokio::test]
+async fn completions_offer_the_public_commands_only() {
+    let script = text(
+        &Process::command(FLEETCAP.as_ref()).args(["completions", "bash"]).output().await.unwrap().stdout,
+    );
+    assert!(
+        script.contains("transfer-leader")
+            && script.contains("--max-concurrent")
+            && !script.contains("demo-pod")
+    );
 }
 
 #[tokio::test]

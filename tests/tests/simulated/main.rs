@@ -7,6 +7,7 @@ mod keys;
 mod membership;
 mod observing;
 mod operating;
+mod picture;
 mod pooling;
 mod rules_for_agents;
 mod rules_for_leaders;

@@ -4,6 +4,7 @@
 
 mod chart;
 mod compare;
+mod dashboard;
 mod failover;
 mod keys;
 mod limiters;
@@ -12,6 +13,7 @@ mod proxies;
 mod reactions;
 mod replay;
 mod scale;
+mod screenshots;
 mod simulate;
 mod storage;
 mod usage;
@@ -49,6 +51,10 @@ enum Lab {
         /// A release build of `fleetcap`
         program: PathBuf,
     },
+    /// Time how far the dashboard is behind, and what twenty of them cost renewals
+    Dashboard,
+    /// Take screenshots of the dashboard in each of its states
+    Screenshots { dir: PathBuf },
     /// Run the pooling workloads in the simulator
     Policy,
     /// Write to a data directory until killed, for the storage tests
@@ -80,6 +86,8 @@ fn main() -> ExitCode {
         Lab::Scale => runtime.block_on(scale::run()),
         Lab::Keys => runtime.block_on(keys::run()),
         Lab::Proxies { program } => runtime.block_on(proxies::run(&program)),
+        Lab::Dashboard => runtime.block_on(dashboard::measure()),
+        Lab::Screenshots { dir } => runtime.block_on(screenshots::take(&dir)),
         Lab::Policy => policy::run(),
         Lab::WriteLog { dir, seed } => storage::write_log(&dir, seed),
     }

@@ -1,4 +1,7 @@
-//! Probes and metrics.
+//! The HTTP port: probes, metrics and the dashboard.
+
+mod dashboard;
+mod hosts;
 
 use std::{io, sync::Arc};
 
@@ -18,14 +21,23 @@ use tower::limit::GlobalConcurrencyLimitLayer;
 
 use crate::{
     auth::{Role, Visitor},
+    grpc::Api,
     listener::Listener,
     runtime::{metrics::Sample, node::Node},
 };
 
-pub async fn serve(node: Arc<Node>, listener: Listener) -> io::Result<()> {
-    let routes = Router::new()
-        // A scrape reads every limit on the task that also renews leases, so scrapes take turns.
-        .route("/metrics", get(metrics).layer(GlobalConcurrencyLimitLayer::new(1)))
+pub async fn serve(api: Api, own_hosts: Vec<String>, listener: Listener) -> io::Result<()> {
+    let (node, own_hosts) = (api.node.clone(), Arc::<[String]>::from(own_hosts));
+    let for_own_hosts = |routes: Router<_>| match node.guard.is_on() {
+        true => routes,
+        false => routes.route_layer(from_fn_with_state(own_hosts.clone(), hosts::refuse_foreign)),
+    };
+    // A scrape reads every limit on the task that also renews leases, so scrapes take turns.
+    let scrape = Router::new().route("/metrics", get(metrics).layer(GlobalConcurrencyLimitLayer::new(1)));
+    // Beyond loopback, Prometheus may know the node by any name.
+    let scrape = if listener.address.ip().is_loopback() { for_own_hosts(scrape) } else { scrape };
+    let routes = for_own_hosts(dashboard::routes(api))
+        .merge(scrape)
         .layer(from_fn_with_state(node.clone(), let_viewers_in))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness));

@@ -1,0 +1,81 @@
+// All the limits, the most troubled first, and the cluster's members.
+
+import { h, permitBar, table } from "./dom.js";
+
+const MAX_ROWS = 200;
+const TROUBLES = ["restored", "saturated", "paused", "lowering", "tightening", "silent", "refusing"];
+const ORDER = [...TROUBLES, "observing", "healthy", "unused"];
+
+/** @param {Limit} limit */
+export function tone(limit) {
+  return TROUBLES.includes(limit.condition) ? "trouble" : "";
+}
+
+/** @param {string} name */
+export function howToCreate(name) {
+  return h("pre", {}, `fleetcap limit set ${name} --max-concurrent 50`);
+}
+
+/** @param {import("./feed.js").Feed} feed */
+export function overviewPage(feed) {
+  return [
+    h("section", {}, ...(feed.hasData ? limits([...feed.limits.values()]) : [])),
+    h("section", {}, ...cluster(feed.cluster)),
+  ];
+}
+
+/** @param {Limit[]} all */
+function limits(all) {
+  if (all.length === 0) {
+    return [h("h1", {}, "No limits yet"), h("p", {}, "Make one, and it appears here:"), howToCreate("fraud-vendor")];
+  }
+  // By the order of magnitude of the refusals, so that rows do not keep changing places.
+  const pain = (/** @type {Limit} */ limit) => Math.floor(Math.log10(1 + limit.recentlyRefused));
+  all.sort(
+    (a, b) =>
+      ORDER.indexOf(a.condition) - ORDER.indexOf(b.condition) || pain(b) - pain(a) || (a.name < b.name ? -1 : 1),
+  );
+  const rows = all
+    .slice(0, MAX_ROWS)
+    .map((limit) => [
+      h("a", { href: `#${limit.name}` }, limit.name),
+      `${limit.inFlight} / ${limit.maxConcurrent}`,
+      permitBar(limit.permitStates, ""),
+      limit.pods,
+      limit.waiting,
+      limit.recentlyRefused,
+      h("span", { class: tone(limit) }, limit.summary),
+    ]);
+  return [
+    h("h1", {}, "Limits"),
+    table("limits", ["Limit", "#Calls / cap", "Permits", "#Pods", "#Waiting", "#Refused in 10 s", "~State"], rows),
+    all.length > MAX_ROWS &&
+      h(
+        "p",
+        { class: "note" },
+        `${all.length - MAX_ROWS} more are less troubled. To see one, add #NAME to the address.`,
+      ),
+  ];
+}
+
+/** @param {Cluster} status */
+function cluster({ leader, term, members = [] }) {
+  const rows = members.map(({ nodeId, address = "?", role, reachable, lag = "?", version = "?" }) => [
+    nodeId,
+    role,
+    reachable === false ? h("span", { class: "trouble" }, "no") : reachable ? "yes" : "?",
+    lag,
+    address,
+    version,
+  ]);
+  return members.length === 0
+    ? []
+    : [
+        h(
+          "h2",
+          { class: leader ? "" : "trouble" },
+          leader ? `Cluster: node ${leader} leads term ${term}` : "Cluster: no leader",
+        ),
+        table("members", ["Node", "Role", "Reachable", "#Lag", "Address", "Version"], rows),
+      ];
+}
