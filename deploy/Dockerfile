@@ -5,15 +5,16 @@ ARG BASE_IMAGE=debian:bookworm-slim
 
 FROM ${BUILD_IMAGE} AS build
 ARG PROFILE=release
+# It makes the build much slower, so it is left out of `cargo run --release`.
+ENV CARGO_PROFILE_RELEASE_LTO=true
 COPY . /source
-RUN cargo install --locked --path /source/cli --profile "$PROFILE" --root /out --target-dir /build \
-    && rm -r /build && mkdir /out/data
+RUN cargo install --locked --path /source/cli --profile "$PROFILE" --no-track --root /out/usr/local --target-dir /build \
+    && rm -r /build
+# The roots are for a sidecar's https upstreams.
+RUN install -d -o 65532 -g 65532 /out/data && cp --parents /etc/ssl/certs/ca-certificates.crt /out
 
 FROM ${BASE_IMAGE}
-# For a sidecar's https upstreams.
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /out/bin/fleetcap /usr/local/bin/
-COPY --from=build --chown=65532:65532 /out/data /data
+COPY --from=build /out /
 USER 65532:65532
 ENV FLEETCAP_SERVE_DATA_DIR=/data
 EXPOSE 7400 7401

@@ -66,6 +66,13 @@ export function chart(past, bands, { from, now, width }) {
   /** @type {(kind: string, value: (point: Point) => number) => import("./dom.js").Description} */
   const line = (kind, value) => h("path", { class: kind, d: `M${steps(value).join("L")}` });
 
+  // It leaves the chart at the top, and is not drawn along it.
+  const demand = steps((point) => point.demand)
+    .map(
+      (corner, index) => (index === 0 || (index % 2 && (points[index >> 1]?.demand ?? 0) > top) ? "M" : "L") + corner,
+    )
+    .join("");
+
   const counts = ticks(top, 5, [1, 2, 5]).flatMap((count) => [
     h("line", { class: "grid", x1: left, x2: right, y1: y(count), y2: y(count) }),
     h(
@@ -100,10 +107,11 @@ export function chart(past, bands, { from, now, width }) {
 
   const drawn = points.length > 0 && [
     ...areas,
+    h("path", { class: "halo", d: demand }),
     line("halo", (point) => point.inFlight),
-    line("line", (point) => point.inFlight),
-    line("line demand", (point) => point.demand),
     line("line cap", (point) => point.cap),
+    h("path", { class: "line demand", d: demand }),
+    line("line", (point) => point.inFlight),
   ];
   const label = "Each pod's permits over time. The tables below have the same figures, and the events.";
   const svg = h(

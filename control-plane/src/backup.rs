@@ -13,7 +13,7 @@ use raft::prelude::{HardState, Snapshot};
 
 use crate::{
     consensus::Batch,
-    state::State,
+    state::{State, settings},
     store::{sealed, unsealed},
 };
 
@@ -39,7 +39,10 @@ pub struct Contents {
 }
 
 pub fn write(state: &State, index: u64) -> Vec<u8> {
-    let of_limits = state.limits_after("").map(|(_, limit)| limit.term_ms());
+    let of_limits = state.limits_after("").map(|(_, limit)| {
+        let later = settings::reverted(&limit.record);
+        limit.term_ms().max(later.lease_ttl_ms.saturating_add(later.grace_ms))
+    });
     let of_leases = state.leases_after(LeaseId(0)).map(|(_, lease)| lease.longest_term_ms);
     // The leases of the cluster before this one may not have ended yet either.
     let inherited = state.restore_wait_ms().map(|wait| wait.try_into().unwrap_or(u32::MAX));

@@ -78,7 +78,7 @@ mod tests {
     use super::*;
 
     fn node(name: &str, raft_id: u64, cluster: Option<&Cluster>) -> Option<Identity> {
-        Some(Identity { node_id: name.into(), raft_id, cluster: cluster.cloned() })
+        Some(Identity { node_id: name.into(), raft_id, cluster: cluster.cloned(), ..Default::default() })
     }
 
     fn decide_as_first(nodes: [Option<Identity>; 3]) -> Result<Cluster, String> {

@@ -7,7 +7,7 @@ use fleetcap_sdk::{
     layer::{HttpBody, HttpLayer},
 };
 use http::{HeaderMap, HeaderName, Method, Request, Response, header::CONTENT_TYPE};
-use http_body_util::{BodyExt, Either};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use tower::{Layer, Service, service_fn};
 
@@ -18,7 +18,7 @@ use crate::{
     permits::{self, Lines},
     replies::{self, AnyBody, Problem},
     tunnel::Tunnel,
-    upstream::{Failed, Forwarder, ResponseBody},
+    upstream::{Failed, Forwarder, ResponseBody, Whole},
 };
 
 pub type Reply = Response<Either<HttpBody<ResponseBody>, AnyBody>>;
@@ -131,7 +131,12 @@ impl Route {
                 drop(seat);
             });
         }
-        response.map(Either::Left)
+        match response.extensions_mut().remove() {
+            Some(Whole(body)) => {
+                response.map(|_| Either::Right(Full::new(body).map_err(Into::into).boxed_unsync()))
+            }
+            None => response.map(Either::Left),
+        }
     }
 
     async fn hold(&self, request: Request<Incoming>) -> Response<AnyBody> {

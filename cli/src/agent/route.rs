@@ -35,7 +35,7 @@ pub struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_LISTEN", value_name = "HOST:PORT")]
     #[serde(default, deserialize_with = "parsed")]
     pub listen: Option<Listen>,
-    /// Where calls go, such as https://api.example.com
+    /// Where calls go, such as `https://api.example.com`
     #[arg(long, env = "FLEETCAP_AGENT_UPSTREAM", value_name = "URL", hide_env_values = true)]
     #[serde(default)]
     pub upstream: Option<String>,

@@ -42,6 +42,8 @@ struct Demo {
 }
 
 struct Display {
+    /// Under each drawing, since the start has soon scrolled away.
+    footer: String,
     updates: mpsc::Receiver<Update>,
     picture: Picture,
     screen: Screen,
@@ -75,7 +77,8 @@ impl Demo {
         let request = SetLimitRequest { name: LIMIT.into(), max_concurrent: Some(CAP), ..Default::default() };
         LimitServiceClient::new(self.cluster.connect().await?).set_limit(request).await.map_err(explain)?;
         let updates = follow(ServerArgs::at(self.cluster.addresses()), None);
-        let mut display = Display { updates, picture: Picture::new(None), screen: Screen::new() };
+        let mut display =
+            Display { footer: dashboard, updates, picture: Picture::new(None), screen: Screen::new() };
 
         self.scale(2, None).await?;
         display.show(&format!("2 pods, each wanting {WORKERS} calls at once"), &self.vendor).await?;
@@ -109,7 +112,7 @@ impl Demo {
             self.vendor.reset_peak();
             for pods in [2, 5, 10, 10, 3].into_iter().cycle() {
                 self.scale(pods, None).await?;
-                display.show(&format!("{pods} pods. {dashboard}; Ctrl-C ends it"), &self.vendor).await?;
+                display.show(&format!("{pods} pods, until Ctrl-C"), &self.vendor).await?;
                 ensure!(self.vendor.counts().peak <= CAP, "the cap broke");
             }
         }
@@ -154,7 +157,12 @@ impl Display {
                 let counts = vendor.counts();
                 let seen =
                     format!("The vendor counts {} calls now, and {} at most.", counts.in_flight, counts.peak);
-                self.screen.draw(&(self.picture.render(self.screen.rows().saturating_sub(2)) + &seen))?;
+                self.screen.draw(
+                    &(self.picture.render(self.screen.rows().saturating_sub(3))
+                        + &seen
+                        + "\n"
+                        + &self.footer),
+                )?;
             }
         }
         self.screen.keep();

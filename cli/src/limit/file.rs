@@ -71,7 +71,8 @@ impl FromStr for Count {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // YAML 1.1 reads 050 as forty, and YAML 1.2 as fifty.
         let ambiguous = text.len() > 1 && text.starts_with('0');
-        text.parse()
+        text.trim_end_matches(".0")
+            .parse()
             .ok()
             .filter(|_| !ambiguous)
             .map(Self)

@@ -47,7 +47,7 @@ struct Granted {
     caller: Arc<Caller>,
     proof: Proof,
     callers: watch::Receiver<Arc<Callers>>,
-    _seat: Seat,
+    seat: Seat,
 }
 
 struct Proof {
@@ -109,8 +109,8 @@ impl Guard {
                 roles[0]
             )));
         }
-        let _seat = self.seats.take(&caller, Kind::Stream)?;
-        Ok(Pass(Some(Arc::new(Granted { caller, proof, callers, _seat }))))
+        let seat = self.seats.take(&caller, Kind::Stream)?;
+        Ok(Pass(Some(Arc::new(Granted { caller, proof, callers, seat }))))
     }
 }
 
@@ -143,6 +143,12 @@ impl Proof {
 impl Pass {
     pub fn access(&self) -> Arc<Access> {
         self.0.as_ref().map(|granted| granted.caller.access.clone()).unwrap_or_default()
+    }
+
+    pub async fn pace(&self, cost: Duration) {
+        if let Some(granted) = &self.0 {
+            granted.seat.pace(cost).await;
+        }
     }
 
     /// Completes once the same credentials would no longer give the same rights. A stream must end then.

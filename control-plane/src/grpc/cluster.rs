@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fleetcap_proto::{
     Address,
-    internal::{Identity, Sender},
+    internal::Identity,
     v1::{cluster_service_client::ClusterServiceClient as Client, cluster_service_server::ClusterService, *},
 };
 use tokio_stream::StreamExt;
@@ -161,9 +161,9 @@ impl Api {
                 ));
             }
         };
-        let Identity { node_id, raft_id, cluster } = answer.identity.unwrap_or_default();
+        let Identity { node_id, raft_id, cluster, .. } = answer.identity.unwrap_or_default();
         // One that was removed may have been left behind by any number of changes, and must not come back.
-        let is_member = self.node.identity.borrow().members.contains(&raft_id);
+        let is_member = self.node.is_member(raft_id);
         if node_id != name || raft_id == 0 {
             refuse(format!(
                 "node_id: the node at {address} is {:?}",
@@ -174,13 +174,7 @@ impl Api {
                 "the node at {address} already has data; start it with an empty --data-dir, and with --join"
             ))
         } else {
-            if !is_member {
-                self.node.directory().note(&Sender {
-                    raft_id,
-                    address: address.to_string(),
-                    version: String::new(),
-                });
-            }
+            self.node.directory().note_address(raft_id, address.clone());
             Ok(raft_id)
         }
     }

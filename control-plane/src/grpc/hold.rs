@@ -69,6 +69,7 @@ impl Api {
                 .await?;
             while let Some(request) = requests.message().await? {
                 if let Some(message) = request.message {
+                    pass.pace(message.cost()).await;
                     self.node.send(Input::StreamMessage(id, message)).await?;
                 }
             }

@@ -93,6 +93,7 @@ pub async fn serve(
 
 async fn report_health(node: &Node, reporter: HealthReporter) {
     let (mut phase, mut leadership) = (node.phase.subscribe(), node.leadership.subscribe());
+    let mut identity = node.identity.subscribe();
     loop {
         let status =
             if node.readiness().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
@@ -101,6 +102,7 @@ async fn report_health(node: &Node, reporter: HealthReporter) {
         }
         tokio::select! {
             _ = phase.changed() => {}
+            _ = identity.changed() => {}
             _ = leadership.changed() => {}
         }
     }

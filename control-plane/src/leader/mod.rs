@@ -289,6 +289,7 @@ impl Leader {
                 slots: 0,
             },
         );
+        self.count_slots(id, |_| record.slots.range(1..).count());
     }
 
     /// Acts on new settings, and has the limit's agents fetch them.

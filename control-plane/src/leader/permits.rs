@@ -97,11 +97,11 @@ impl Leader {
         self.settle(now, &limit, state);
     }
 
-    /// `None` for a lease that has ended, which an honest agent may not have heard yet.
+    /// `None` for a lease that has ended or been taken away, which an honest agent may not have heard yet.
     pub(super) fn limit_bound_to(&self, stream: StreamId, id: LeaseId) -> Result<Option<LimitName>, Fault> {
         match self.leases.get(&id) {
             Some(tenure) if tenure.stream == Some(stream) => Ok(Some(tenure.limit.clone())),
-            Some(tenure) if !tenure.ending => {
+            Some(tenure) if !tenure.ending && self.streams[&stream].access.allows_limit(&tenure.limit) => {
                 Err(Fault::invalid("lease_id", format!("lease {} is not attached to this stream", id.0)))
             }
             _ => Ok(None),

@@ -65,13 +65,7 @@ impl Leader {
 pub fn summarise(limit: &v1::Limit, restore_wait: Option<Duration>) -> (&'static str, String) {
     let (cap, demand, states) =
         (limit.max_concurrent(), limit.demand(), limit.permit_states.unwrap_or_default());
-    let held = || {
-        let seconds = states.reclaimed_in.map_or(0, |time| time.seconds + 1);
-        format!(
-            "{} held for silent pods, for up to {seconds} s more",
-            counted(states.silent(), "permit is", "permits are")
-        )
-    };
+    let held = || format!("{} held for silent pods", counted(states.silent(), "permit is", "permits are"));
     let and_held = || if states.silent() > 0 { format!(", and {}", held()) } else { String::new() };
     if let Some(wait) = restore_wait {
         return (

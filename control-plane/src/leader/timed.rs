@@ -37,5 +37,5 @@ impl Leader {
 
 /// Like an expiry, it is timed from the election.
 pub fn restore_wait_end(elected_at: Moment, state: &State) -> Moment {
-    state.restore_wait_ms().map_or(Moment::NEVER, |wait| elected_at + Duration::from_millis(wait))
+    state.restore_wait_ms().map_or(Moment::NEVER, |wait| elected_at + Duration::from_millis(wait.max(1)))
 }

@@ -81,11 +81,13 @@ impl Replica {
         request_id: Option<u64>,
         members_changed: bool,
     ) {
-        if members_changed {
+        self.members_settled &= !members_changed;
+        let was_awaited = self.errands.awaited.take_if(|awaited| Some(*awaited) == request_id).is_some();
+        if !self.members_settled && self.errands.awaited.is_none() {
             // A commit index reaches the disk only with a later entry. A node that lost it in a crash could wait
             // for ever for the vote of a member that has been removed and switched off.
             self.await_entry(Change::Noop(Noop {}));
-        } else if self.errands.awaited.take_if(|awaited| Some(*awaited) == request_id).is_some() {
+        } else if was_awaited {
             self.tend_members(now);
         }
     }
@@ -128,7 +130,7 @@ impl Replica {
                     Ok(Step::Change(ChangeMember { raft_id: *raft_id, member: Some(member) }))
                 }
             },
-            Goal::Remove(name) => self.removal(named(name)?, asked_at),
+            Goal::Remove(name) => named(name).map_or(Ok(Step::Done), |id| self.removal(id, asked_at)),
             Goal::Lead(name) => Ok(match named(name)? {
                 id if id == self.raft_id => Step::Done,
                 id if members[&id].learner => {

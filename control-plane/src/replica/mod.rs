@@ -13,7 +13,7 @@ use std::{
 
 use fleetcap_proto::{
     LimitName, Moment,
-    internal::Cluster,
+    internal::{Change, Cluster},
     v1::{self, ToLeader},
 };
 use raft::prelude::{Entry, Message};
@@ -53,6 +53,8 @@ pub struct Replica {
     /// Operators' queries, with the quorum round that each waits for.
     queries: VecDeque<(u64, RequestId, Query)>,
     errands: members::Errands,
+    /// Whether a majority has on disk that the last change of members is committed.
+    members_settled: bool,
     outputs: VecDeque<Output>,
 }
 
@@ -83,6 +85,7 @@ impl Replica {
             ),
             state,
             errands: members::Errands::default(),
+            members_settled: true,
             wall_clock: WallClock::default(),
             leader: None,
             changes: BTreeMap::new(),
@@ -210,6 +213,7 @@ impl Replica {
         let command = command_in(entry).expect("entries are checked on arrival");
         let ours = self.leader.as_ref().is_some_and(|leader| leader.term() == command.decided_term);
         let request_id = ours.then_some(command.request_id);
+        self.members_settled |= matches!(command.change, Some(Change::Noop(_)));
         let outcome = self.state.apply(entry.index, entry.term, command);
         let members_changed = outcome == Ok(Applied::MemberChanged);
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fleetcap_proto::{
     Address,
-    internal::{Cluster, MemberRecord, Sender},
+    internal::{Identity, MemberRecord, Sender},
 };
 
 use crate::founding::Peer;
@@ -23,15 +23,31 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn new(flags: Vec<Peer>, cluster: &Cluster, own: &Sender) -> Self {
+    pub fn new(flags: Vec<Peer>, stored: &Identity, own: &Sender) -> Self {
         let mut directory = Self { flags, ..Self::default() };
-        for founder in &cluster.founders {
+        for founder in stored.cluster.iter().flat_map(|cluster| &cluster.founders) {
             let flagged = directory.flagged(&founder.node_id).filter(|_| founder.raft_id != own.raft_id);
             directory.pinned.extend(flagged.map(|address| (founder.raft_id, address)));
             directory.founders.extend(founder.address.parse().map(|address| (founder.raft_id, address)));
         }
+        directory.heard.extend(
+            stored.addresses.iter().map(|(id, address)| (*id, (address.parse().ok(), String::new()))),
+        );
         directory.note(own);
         directory
+    }
+
+    pub fn note_address(&mut self, id: u64, address: Address) {
+        self.heard.entry(id).or_default().0 = Some(address);
+    }
+
+    /// What has been heard that would not be known after a restart.
+    pub fn moves(&self) -> BTreeMap<u64, String> {
+        let unheard = Self { heard: BTreeMap::new(), ..self.clone() };
+        let moved = self.members.keys().filter_map(|id| {
+            Some((*id, self.address(*id).filter(|now| Some(now) != unheard.address(*id).as_ref())?))
+        });
+        moved.map(|(id, address)| (id, address.to_string())).collect()
     }
 
     pub fn note(&mut self, sender: &Sender) {

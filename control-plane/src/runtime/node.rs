@@ -128,6 +128,10 @@ impl Node {
         }
     }
 
+    pub fn is_member(&self, raft_id: u64) -> bool {
+        self.identity.borrow().members.contains(&raft_id)
+    }
+
     pub fn cluster_id(&self) -> Option<u64> {
         Some(self.identity.borrow().identity.as_ref()?.cluster.as_ref()?.id)
     }
@@ -137,6 +141,10 @@ impl Node {
         match (self.phase.borrow().clone(), self.leadership.borrow().clone()) {
             (Phase::Founding(obstacle), _) => Err(obstacle),
             (Phase::Stopping, _) => Err("this node is shutting down".into()),
+            // It can still relay, as it must to answer for its own removal, but it hears of no later leader.
+            (Phase::Serving, _) if !self.is_member(self.introduction.raft_id) => {
+                Err("this node has been removed from the cluster, or has yet to catch up with it".into())
+            }
             (Phase::Serving, Leadership::Unknown) => {
                 Err("there is no leader; a majority of the nodes must be up and reach each other".into())
             }

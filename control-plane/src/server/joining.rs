@@ -48,11 +48,11 @@ pub async fn find_cluster(node: &Arc<Node>, own: &Identity, config: &Config) -> 
         };
         let obstacle = match outcome {
             Ok(cluster) => return cluster,
-            Err(obstacle) => [obstacle].into_iter().chain(failures).collect::<Vec<_>>().join("; "),
+            Err(obstacle) => [obstacle].into_iter().chain(failures).collect::<Vec<_>>().join("\n"),
         };
         let phase = Phase::Founding(obstacle.clone());
         if node.phase.send_replace(phase.clone()) != phase {
-            tracing::warn!("{obstacle}");
+            tracing::warn!("{}", obstacle.replace('\n', "; "));
         }
         sleep(INTERVAL).await;
     }

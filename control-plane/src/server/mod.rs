@@ -4,6 +4,7 @@ mod config;
 mod joining;
 
 use std::{
+    convert::Infallible,
     io,
     path::PathBuf,
     sync::{Arc, atomic::AtomicU64},
@@ -38,6 +39,7 @@ use crate::{
 
 pub const DEFAULT_NODE_ID: &str = "1";
 const MAX_UNREAD_INPUTS: usize = 1_024;
+const MOVES_INTERVAL: Duration = Duration::from_millis(250);
 const HAND_OVER_PATIENCE: Duration = Duration::from_secs(2);
 /// A graceful stop waits for every client, so it needs a deadline.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
@@ -132,12 +134,13 @@ async fn run_replica(
         dir.identity.cluster = Some(joining::find_cluster(&node, &dir.identity, &config).await);
         dir.save_identity().map_err(Error::Disk)?;
     }
-    let (raft_id, cluster) = (dir.identity.raft_id, dir.identity.cluster.get_or_insert_default());
-    let directory = Directory::new(config.peers.clone(), cluster, &node.introduction);
+    let directory = Directory::new(config.peers.clone(), &dir.identity, &node.introduction);
+    let (raft_id, mut cluster) = (dir.identity.raft_id, dir.identity.cluster.clone().unwrap_or_default());
     cluster.founders.iter_mut().for_each(|founder| founder.address = directory.describe(founder.raft_id).0);
-    let (cluster, stands_alone) = (cluster.clone(), !config.has_company());
+    let stands_alone = !config.has_company();
     *node.directory() = directory;
-    node.identity.send_modify(|answer| answer.identity = Some(dir.identity.clone()));
+    node.identity
+        .send_modify(|answer| answer.identity.get_or_insert_default().cluster = Some(cluster.clone()));
     tracing::info!(cluster = format!("{:016x}", cluster.id), "joined the cluster");
 
     let logger = slog::Logger::root(tracing_slog::TracingSlogDrain, slog::o!());
@@ -156,7 +159,22 @@ async fn run_replica(
     }
     let runtime = Runtime::new(node.clone(), replica, log).map_err(internal)?;
     node.phase.send_replace(Phase::Serving);
-    Err(Error::Disk(runtime.run(inputs, peer_inputs).await))
+    Err(Error::Disk(tokio::select! {
+        error = runtime.run(inputs, peer_inputs) => error,
+        Err(error) = remember_moves(&node, dir) => error,
+    }))
+}
+
+/// Otherwise nodes that moved one by one would each forget, on restarting, where the others had gone.
+async fn remember_moves(node: &Node, mut dir: DataDir) -> io::Result<Infallible> {
+    loop {
+        sleep(MOVES_INTERVAL).await;
+        let moves = node.directory().moves();
+        if moves != dir.identity.addresses {
+            dir.identity.addresses = moves;
+            dir = tokio::task::spawn_blocking(|| dir.save_identity().map(|()| dir)).await??;
+        }
+    }
 }
 
 /// Stays until a successor is known, since it may need this node's vote.

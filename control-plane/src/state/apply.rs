@@ -72,14 +72,14 @@ impl State {
         }
         let whole = settings::overlay(&settings::of(&settings::default_record()), given);
         let old = self.live_record(&name).cloned().unwrap_or_default();
-        let (displaced, classes_before) = (settings::displaced(&old), settings::reverted(&old).classes);
+        let (displaced, before) = (settings::displaced(&old), settings::reverted(&old));
         let mut new = settings::changed(old, settings::except(&whole, &displaced));
         if let Some(temporary) = &mut new.temporary {
             temporary.lasting = Some(settings::only(&whole, &displaced));
         }
         // A limit that was lowered under its reservations can be listed and applied again.
         let lasting = settings::reverted(&new);
-        if lasting.classes != classes_before {
+        if (lasting.max_concurrent, &lasting.classes) != (before.max_concurrent, &before.classes) {
             limits::check_reservations(&lasting)?;
         }
         Ok((name, new))

@@ -76,12 +76,13 @@ pub struct BadImage;
 
 impl State {
     pub fn apply(&mut self, index: u64, term: u64, command: Command) -> Result<Applied, Fault> {
+        // The parts of a long list come in a row, so any other entry means that their leader was deposed.
+        let staged = std::mem::take(&mut self.staged);
         // R7: raft-rs would forward a deposed leader's proposals, and they rest on what only it believed.
         if command.decided_term != term {
             return Ok(Applied::Nothing);
         }
-        // The parts of a long list come in a row, so anything else means that its leader was deposed.
-        let (staged, author) = (std::mem::take(&mut self.staged), command.author.unwrap_or_default());
+        let author = command.author.unwrap_or_default();
         match command.change {
             Some(Change::ApplyLimits(change)) => self.apply_limits(index, &author, staged, change),
             Some(Change::RevertLimit(change)) => self.revert_limit(index, &author, change),

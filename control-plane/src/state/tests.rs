@@ -48,6 +48,19 @@ impl Log {
 }
 
 #[test]
+fn the_parts_that_a_deposed_leader_left_are_no_part_of_the_next_list() {
+    use fleetcap_proto::internal::{ApplyLimits, SetLimit};
+    let mut log = Log::default();
+    let limits = vec![SetLimit { name: "half".into(), max_concurrent: Some(1), ..Default::default() }];
+    log.apply(Change::ApplyLimits(ApplyLimits { limits, more_follow: true, prune: false })).unwrap();
+    log.state.apply(2, 2, Command::default()).unwrap();
+    assert_eq!(
+        log.apply(Change::ApplyLimits(ApplyLimits::default())),
+        Ok(Applied::LimitsApplied(Vec::new()))
+    );
+}
+
+#[test]
 fn an_entry_decided_in_another_term_has_no_effect() {
     let mut log = Log::default();
     log.set_cap(5);
@@ -94,7 +107,7 @@ fn a_limit_made_again_inherits_the_tombstones_promise_and_leases_but_not_its_set
 
     log.delete();
     log.apply(Change::EndLease(EndLease { lease_id: lease.0 })).unwrap();
-    assert_eq!(log.state, State::default());
+    assert_eq!(State { history: Default::default(), ..log.state }, State::default());
 }
 
 #[test]

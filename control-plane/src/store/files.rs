@@ -23,7 +23,8 @@ pub fn read_sealed(path: &Path) -> io::Result<Vec<u8>> {
 
 /// After a loss of power the file is as it was or as given, and once this returns it is as given.
 pub fn replace(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
-    let temporary = dir.join("incoming");
+    // The identity is saved by another thread than snapshots are.
+    let temporary = dir.join(if name == super::IDENTITY { "identity.incoming" } else { "incoming" });
     let mut file = File::create(&temporary)?;
     file.write_all(bytes)?;
     file.sync_all()?;

@@ -141,7 +141,8 @@ fn create(
     files::sync(&path.join(FORMAT_PENDING))?;
     files::remove_dir_if_present(&path.join(LOG_DIR))?;
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    let mut identity = Identity { node_id: node_id.into(), raft_id: (high ^ low).max(1), cluster: None };
+    let mut identity =
+        Identity { node_id: node_id.into(), raft_id: (high ^ low).max(1), ..Default::default() };
     fill(&mut identity, &mut SledLog::create(path)?)?;
     save_identity(path, &identity)?;
     fs::rename(path.join(FORMAT_PENDING), path.join(FORMAT))?;

@@ -14,6 +14,7 @@ mod node;
 mod operator;
 mod pod;
 mod promise;
+mod settings;
 mod streams;
 mod workload;
 

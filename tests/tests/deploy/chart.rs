@@ -37,7 +37,7 @@ async fn a_real_api_server_takes_everything_under_the_restricted_policy() {
     let _api = start(&format!(
         "kube-apiserver --etcd-servers http://{etcd} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {} \
          --tls-cert-file {cert} --tls-private-key-file {key} --token-auth-file {dir}tokens --service-account-issuer test \
-         --service-account-key-file {key} --service-account-signing-key-file {key} --endpoint-reconciler-type none \
+         --service-account-key-file {cert} --service-account-signing-key-file {key} --endpoint-reconciler-type none \
          --service-cluster-ip-range 10.0.0.0/24",
         api.as_str().replace("127.0.0.1:", "")
     ));

@@ -53,7 +53,10 @@ async fn a_file_applied_twice_changes_nothing_and_nor_does_an_invalid_one() {
             changed.replace("    max_concurrent: 30\n", ""),
             ["limits.yaml:6: limits[1].max_concurrent", "required"],
         ),
-        (changed.replace("lease_ttl: 1.5s", "maxConcurrent: 31"), ["limits.yaml:8:", "max_concurrent"]),
+        (
+            changed.replace("lease_ttl: 1.5s", "maxConcurrent: 31"),
+            ["limits.yaml:6: limits[1]", "duplicate field `max_concurrent`"],
+        ),
         (changed.replace("20}", "20, \"7\": 21}"), ["limits.yaml:5:", "7"]),
         (format!("{changed}---\nlimits: []\n"), ["limits.yaml", "document"]),
         ("limits:\n".into(), ["limits.yaml", "use []"]),
@@ -83,7 +86,7 @@ async fn a_file_as_people_save_it_means_the_same() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     apply(&fleet, FILE, "").await.unwrap();
     let json = r#"{"limits": [{"name": "vendor", "maxConcurrent": "50", "perKeyMax": 10, "keyOverrides": {"7": 20}, "classes": null},
-        {"name": "inventory-db", "maxConcurrent": 30, "leaseTtl": "1.500s", "onOutage": "stop", "classes": [
+        {"name": "inventory-db", "maxConcurrent": 30.0, "leaseTtl": "1.500s", "onOutage": "stop", "classes": [
             {"name": "background", "reserved": 6, "max": 12}, {"name": "interactive", "reserved": 24, "lendable": 12, "share": 1}]}]}"#;
     for saved in [
         format!("\u{feff}---\r\n# ours\r\n{}", FILE.replace('\n', "  # why\r\n")).into_bytes(),

@@ -49,11 +49,25 @@ async fn one_node_grows_to_three_under_load_and_its_founder_then_leaves() {
         &cli(&fleet, &format!("cluster add 1={}", removed.grpc)).await.unwrap_err(),
         &["already has data"],
     );
+    until_readyz(&removed, "has been removed").await;
     removed.kill().await;
     assert_says(&cli(&fleet, "cluster remove 1").await.unwrap_err(), &["has no node"]);
     load.assert_undisturbed(&fleet).await;
 
-    // The only node that their flags name is gone, so they must find each other from their logs.
+    // The only node that their flags name is gone, and each moves in turn.
+    for index in 0..3 {
+        let node = &mut fleet.cluster.nodes[index];
+        node.kill().await;
+        node.grpc = free_address();
+        node.start().unwrap();
+        until_readyz(node, "ok").await;
+        let (address, others) = (node.grpc.to_string(), (0..3).filter(|other| *other != index));
+        let remembers = |other: usize| {
+            String::from_utf8_lossy(&fs::read(fleet.cluster.nodes[other].data_dir.join("identity")).unwrap())
+                .contains(&address)
+        };
+        eventually("the move to be remembered", || others.clone().any(remembers)).await;
+    }
     fleet.cluster.kill().await;
     fleet.cluster.start().await.unwrap();
     assert_eq!(fleet.limit().await.max_concurrent(), 50);

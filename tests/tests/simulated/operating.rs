@@ -76,7 +76,7 @@ fn a_file_of_many_entries_takes_effect_whole_or_not_at_all_wherever_its_leader_d
         world.change(&Change::ApplyLimits(ApplyLimits::default()));
         outcomes.insert(world.committed_state().limits_after("").count());
     }
-    assert!(outcomes.into_iter().eq([1, 6_000]));
+    assert_eq!(outcomes, [1, 6_000].into());
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn the_sentence_and_the_permits_follow_a_lowering_and_a_dead_pod() {
     world.kill_pod(pod);
     world.run_for(secs(5));
     assert!(
-        summary(&world).starts_with("Lowering to 20: 34 permits are held for silent pods, for up to"),
+        summary(&world).starts_with("Lowering to 20: 34 permits are held for silent pods"),
         "{}",
         summary(&world)
     );

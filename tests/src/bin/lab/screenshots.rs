@@ -31,14 +31,19 @@ pub async fn take(dir: &Path) {
         sleep(Duration::from_millis(2_200)).await;
     }
     pause(4).await;
-    shoot("scale-out", [1100, 600]).await;
+    shoot("scale-out", [1100, 605]).await;
     pods[3].process.kill().await;
     pause(4).await;
     shoot("dead-pod", [1100, 1250]).await;
     shoot("phone", [375, 1100]).await;
 
-    for (name, cap) in [("inventory-db", "30"), ("documents", "0")] {
-        fleet.cli(&["limit", "set", name, "--max-concurrent", cap]).await;
+    for (name, cap) in [("inventory-db", 30), ("documents", 0)] {
+        let request = fleetcap_proto::v1::SetLimitRequest {
+            name: name.into(),
+            max_concurrent: Some(cap),
+            ..Default::default()
+        };
+        fleet.limits().await.set_limit(request).await.unwrap();
     }
     browser.open(&page).await;
     pause(2).await;
