@@ -32,7 +32,10 @@ impl LimitService for Api {
         request: Request<GetLimitRequest>,
     ) -> Result<Response<GetLimitResponse>, Status> {
         let work = replica::Request::Query(Query::Limit(parse_name("name", &request.get_ref().name)?));
-        let respond = |mut reply: Reply| GetLimitResponse { limit: reply.limits.pop() };
+        // So that two reads of a limit that has not changed are equal.
+        let respond = |mut reply: Reply| GetLimitResponse {
+            limit: reply.limits.pop().map(|limit| Limit { as_of: None, ..limit }),
+        };
         self.answer(request, work, respond, async |leader, request| {
             Client::new(leader).get_limit(request).await
         })

@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use fleetcap_proto::v1::{lease_service_client::LeaseServiceClient, *};
-use fleetcap_tests::real::{browser::Browser, web::*, *};
+use fleetcap_tests::{
+    quantiles,
+    real::{browser::Browser, web::*, *},
+};
 use http_body_util::BodyExt;
 use tokio::{sync::mpsc, task::JoinSet, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
@@ -78,9 +81,4 @@ async fn time_renewals(leader: &Node, agent_id: u64) -> Vec<Duration> {
         times.push(began.elapsed());
     }
     times
-}
-
-fn quantiles<const N: usize>(mut times: Vec<Duration>, parts: [f64; N]) -> [Duration; N] {
-    times.sort();
-    parts.map(|part| times[((times.len() - 1) as f64 * part) as usize])
 }
