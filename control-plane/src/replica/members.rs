@@ -7,7 +7,7 @@ use fleetcap_proto::{
     internal::{Change, ChangeMember, MemberRecord, Noop},
 };
 
-use super::{Output, Replica, Reply, RequestId};
+use super::{Output, Query, Replica, RequestId};
 use crate::fault::Fault;
 
 const MAX_MEMBERS: usize = 9;
@@ -59,19 +59,23 @@ impl Replica {
                 return self.promote_a_learner(now);
             };
             let (id, overdue) = (*id, now >= *asked_at + PATIENCE);
-            let reply = match self.next_step(now, goal, *asked_at) {
+            let fault = match self.next_step(now, goal, *asked_at) {
                 Ok(Step::Change(change)) => return self.await_entry(Change::ChangeMember(change)),
                 // The request is then made again, and finds the new leader.
                 Ok(Step::HandOver(successor)) if self.consensus.hand_over_to(successor) => {
-                    Err(Fault::NotLeader)
+                    Some(Fault::NotLeader)
                 }
-                Ok(Step::Blocked(cause)) if overdue => Err(Fault::Precondition(cause)),
+                Ok(Step::Blocked(cause)) if overdue => Some(Fault::Precondition(cause)),
                 Ok(Step::HandOver(_) | Step::Blocked(_)) => return,
-                Ok(Step::Done) => Ok(Reply::default()),
-                Err(fault) => Err(fault),
+                Ok(Step::Done) => None,
+                Err(fault) => Some(fault),
             };
             self.errands.waiting.pop_front();
-            self.outputs.push_back(Output::Reply(id, reply));
+            match fault {
+                Some(fault) => self.outputs.push_back(Output::Reply(id, Err(fault))),
+                // A deposed leader could call a node gone that its successor is about to make a member.
+                None => self.queries.push_back((self.consensus.next_round(), id, Query::Barrier)),
+            }
         }
     }
 

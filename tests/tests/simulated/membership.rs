@@ -82,6 +82,15 @@ fn an_acknowledged_removal_survives_a_power_cut_with_the_removed_node_gone() {
 }
 
 #[test]
+fn a_leader_that_is_cut_off_does_not_say_that_a_node_is_no_member() {
+    let mut world = World::with_cap(5);
+    let deposed = world.leader().unwrap();
+    world.isolate(deposed, secs(60));
+    world.pursue(&Goal::Remove("never-added".into())).unwrap();
+    assert_ne!(world.leader(), Some(deposed));
+}
+
+#[test]
 fn a_running_member_is_not_replaced_but_one_that_lost_its_disk_is() {
     let mut world = World::with_cap(5);
     let follower = (world.leader().unwrap() + 1) % 3;
