@@ -2,9 +2,9 @@
 
 mod config;
 mod joining;
+mod moves;
 
 use std::{
-    convert::Infallible,
     io,
     path::PathBuf,
     sync::{Arc, atomic::AtomicU64},
@@ -39,7 +39,6 @@ use crate::{
 
 pub const DEFAULT_NODE_ID: &str = "1";
 const MAX_UNREAD_INPUTS: usize = 1_024;
-const MOVES_INTERVAL: Duration = Duration::from_millis(250);
 const HAND_OVER_PATIENCE: Duration = Duration::from_secs(2);
 /// A graceful stop waits for every client, so it needs a deadline.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
@@ -144,14 +143,14 @@ async fn run_replica(
     tracing::info!(cluster = format!("{:016x}", cluster.id), "joined the cluster");
 
     let logger = slog::Logger::root(tracing_slog::TracingSlogDrain, slog::o!());
-    let config = replica::Config {
+    let settings = replica::Config {
         raft_id,
         cluster,
         seed: fastrand::u64(..) ^ raft_id,
         snapshot_every: SNAPSHOT_EVERY,
         logger,
     };
-    let replica = Replica::new(Moment::ZERO, config, log.load().map_err(internal)?).map_err(internal)?;
+    let replica = Replica::new(Moment::ZERO, settings, log.load().map_err(internal)?).map_err(internal)?;
     if stands_alone && replica.state().members().len() > 1 {
         tracing::warn!(
             "pass --join, or this node will found a second cluster if it ever loses its data directory"
@@ -161,20 +160,9 @@ async fn run_replica(
     node.phase.send_replace(Phase::Serving);
     Err(Error::Disk(tokio::select! {
         error = runtime.run(inputs, peer_inputs) => error,
-        Err(error) = remember_moves(&node, dir) => error,
+        Err(error) = moves::remember(&node, dir) => error,
+        never = moves::seek(&node, &config.join) => match never {},
     }))
-}
-
-/// Otherwise nodes that moved one by one would each forget, on restarting, where the others had gone.
-async fn remember_moves(node: &Node, mut dir: DataDir) -> io::Result<Infallible> {
-    loop {
-        sleep(MOVES_INTERVAL).await;
-        let moves = node.directory().moves();
-        if moves != dir.identity.addresses {
-            dir.identity.addresses = moves;
-            dir = tokio::task::spawn_blocking(|| dir.save_identity().map(|()| dir)).await??;
-        }
-    }
 }
 
 /// Stays until a successor is known, since it may need this node's vote.

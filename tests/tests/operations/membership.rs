@@ -74,6 +74,28 @@ async fn one_node_grows_to_three_under_load_and_its_founder_then_leaves() {
 }
 
 #[tokio::test]
+async fn a_node_that_missed_the_leaders_move_and_moved_itself_finds_it_through_a_third() {
+    let mut fleet = Fleet::start(FLEETCAP, 1).await;
+    let join = format!("--join={}", fleet.cluster.servers());
+    for name in ["2", "3"] {
+        let node = fleet.cluster.plan_node(FLEETCAP.as_ref(), name.into(), free_address());
+        node.flags = vec![join.clone()];
+        node.start().unwrap();
+        let add = format!("cluster add {name}={}", node.grpc);
+        wait_for("the addition", async || cli(&fleet, &add).await.ok()).await;
+    }
+    fleet.set_cap(5).await;
+    for node in &mut fleet.cluster.nodes[1..] {
+        node.kill().await;
+        node.grpc = free_address();
+    }
+    fleet.cluster.nodes[1].start().unwrap();
+    wait_for("the transfer", async || cli(&fleet, "cluster transfer-leader 2").await.ok()).await;
+    fleet.cluster.nodes[2].start().unwrap();
+    until_readyz(&fleet.cluster.nodes[2], "ok").await;
+}
+
+#[tokio::test]
 async fn a_wiped_node_is_brought_back_by_one_command_under_load_and_then_counts_toward_the_quorum() {
     let mut secured = Secured::start(FLEETCAP, 3).await;
     secured.fleet.set_cap(50).await;
