@@ -20,7 +20,9 @@ pub const MAX_SLOTS_PER_AGENT: usize = 32_768;
 pub const MAX_KEY_BYTES: usize = 256;
 /// The most classes that a limit may define.
 pub const MAX_CLASSES: usize = 16;
-/// The most class names, defined or not, that an agent may use on one limit.
+/// The most class names, defined or not, that an agent reports on one limit.
 pub const MAX_CLASS_NAMES: usize = 64;
+/// The most callers whose waits a `Claim` gives.
+pub const MAX_WAITS_PER_CLAIM: usize = 16;
 /// What an agent may send. Each lease or slot that a message names counts as one.
 pub const MAX_REQUESTS_PER_SECOND: u32 = 50_000;

@@ -18,24 +18,24 @@ impl SlotId {
 
 /// What has a count and a ceiling: one slot of one lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Account {
+pub struct SlotRef {
     pub lease: LeaseId,
     pub slot: SlotId,
 }
 
-impl Account {
+impl SlotRef {
     pub fn new(lease: u64, slot: u64) -> Self {
         Self { lease: LeaseId(lease), slot: SlotId(slot) }
     }
 }
 
 impl LeaseId {
-    pub fn default_account(self) -> Account {
-        Account { lease: self, slot: SlotId::DEFAULT }
+    pub fn default_slot(self) -> SlotRef {
+        SlotRef { lease: self, slot: SlotId::DEFAULT }
     }
 
-    /// Every account that the lease can have.
-    pub fn accounts(self) -> std::ops::RangeInclusive<Account> {
-        self.default_account()..=Account::new(self.0, u64::MAX)
+    /// Every slot that the lease can have.
+    pub fn slots(self) -> std::ops::RangeInclusive<SlotRef> {
+        self.default_slot()..=SlotRef::new(self.0, u64::MAX)
     }
 }

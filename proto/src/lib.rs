@@ -2,23 +2,25 @@
 #![doc(hidden)]
 
 pub mod bounds;
+pub mod call_lengths;
+mod capabilities;
 mod codec;
-mod credentials;
-pub mod holds;
 mod ids;
 mod names;
-mod reloading;
-mod resolver;
+mod pace;
 mod time;
-pub mod tls;
+pub mod timing;
 pub mod version;
+mod wants;
+pub mod words;
 
-pub use credentials::{Channel, CredentialSources, Credentials, Token};
-pub use ids::{Account, AgentId, LeaseId, SlotId};
-pub use names::{Address, BadName, LimitName, SlotName};
-pub use reloading::Reloading;
-pub use resolver::Resolver;
+pub use capabilities::Capabilities;
+pub use ids::{AgentId, LeaseId, SlotId, SlotRef};
+pub use names::{BadName, LimitName, SlotName};
+pub use pace::Pace;
 pub use time::Moment;
+pub use version::Version;
+pub use wants::{Dialect, Wants};
 
 /// The public API.
 pub mod v1 {
@@ -61,7 +63,11 @@ pub mod v1 {
                 classes: self.classes,
                 per_key_max: self.per_key_max,
                 key_overrides: self.key_overrides,
-                ..Default::default()
+                // A node of the first release leaves it empty.
+                fairness: Some(self.fairness).filter(|word| !word.is_empty()),
+                clear: Vec::new(),
+                if_version: None,
+                revert_after: None,
             })
         }
     }
@@ -77,6 +83,4 @@ pub mod v1 {
 /// What nodes store, and say to each other.
 pub mod internal {
     tonic::include_proto!("fleetcap.internal.v1");
-
-    pub use command::Change;
 }

@@ -1,8 +1,6 @@
-//! Names and addresses that have been checked.
+//! Names that have been checked.
 
 use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
-
-use tonic::transport::{Endpoint, Uri};
 
 use crate::bounds::MAX_KEY_BYTES;
 
@@ -12,7 +10,7 @@ const MAX_NAME_BYTES: usize = 63;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LimitName(Arc<str>);
 
-/// Why a name or an address was refused.
+/// Why a name was refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadName {
     #[error("it is empty; use 1 to 63 of a-z 0-9 . _ -")]
@@ -21,8 +19,6 @@ pub enum BadName {
     TooLong(usize),
     #[error("{0:?} contains {1:?}; use 1 to 63 of a-z 0-9 . _ -")]
     Character(String, char),
-    #[error("{0:?} is not an address; use HOST:PORT, such as 127.0.0.1:7400")]
-    Address(String),
     #[error("it is {0} bytes long; a key is at most {MAX_KEY_BYTES}")]
     KeyTooLong(usize),
 }
@@ -100,49 +96,6 @@ impl SlotName {
     }
 }
 
-/// A node's `HOST:PORT`. The host is resolved anew for each connection.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address(Uri);
-
-impl Address {
-    /// Parses addresses separated by commas.
-    pub fn parse_list(list: &str) -> Result<Vec<Self>, BadName> {
-        list.split(',').map(str::parse).collect()
-    }
-
-    pub fn as_str(&self) -> &str {
-        self.0.authority().map_or("", |authority| authority.as_str())
-    }
-
-    /// An IPv6 address comes without its brackets.
-    pub fn host(&self) -> &str {
-        self.0.host().unwrap_or_default().trim_matches(['[', ']'])
-    }
-
-    pub fn endpoint(&self) -> Endpoint {
-        Endpoint::from(self.0.clone())
-    }
-}
-
-impl FromStr for Address {
-    type Err = BadName;
-
-    fn from_str(text: &str) -> Result<Self, BadName> {
-        let bare = text.trim().trim_start_matches("http://").trim_end_matches('/');
-        let uri = format!("http://{bare}").parse::<Uri>().ok().filter(|uri| {
-            let only_authority = uri.authority().is_some_and(|authority| authority == bare);
-            only_authority && !bare.contains('@') && uri.host() != Some("") && uri.port().is_some()
-        });
-        uri.map(Self).ok_or_else(|| BadName::Address(text.to_owned()))
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -154,19 +107,5 @@ mod tests {
         assert_eq!("".parse::<LimitName>(), Err(BadName::Empty));
         assert_eq!("a".repeat(64).parse::<LimitName>(), Err(BadName::TooLong(64)));
         assert_eq!("Fraud".parse::<LimitName>(), Err(BadName::Character("Fraud".into(), 'F')));
-    }
-
-    #[test]
-    fn addresses_are_taken_as_people_type_them() {
-        let list = Address::parse_list("a.example:1, http://127.0.0.1:2/ ,[::1]:3").unwrap();
-        assert_eq!(
-            list.iter().map(Address::as_str).collect::<Vec<_>>(),
-            ["a.example:1", "127.0.0.1:2", "[::1]:3"]
-        );
-        for bad in
-            ["", "host", ":7400", "host:port", "host:70000", "https://host:1", "host:1/path", "u@host:1"]
-        {
-            assert!(bad.parse::<Address>().is_err(), "{bad}");
-        }
     }
 }

@@ -1,21 +1,83 @@
-//! The version of the wire protocols: what agents, clients and peers say, and the entries in the log.
+//! The version of what nodes say to each other and write in the log.
+//!
+//! Each release supports a range of versions. A cluster is at one, and moves up once all its members support the next.
+
+use std::{fmt, str::FromStr};
 
 /// On every request and response, as `OLDEST-NEWEST`. A caller that sends none, as grpcurl does, is served.
 pub const HEADER: &str = "fleetcap-protocol";
-pub const SPOKEN: &str = "1-1";
-const NEWEST: u32 = 1;
-const OLDEST: u32 = 1;
 
-/// Fails unless the other side speaks some version that this one does.
-pub fn check(theirs: &str) -> Result<(), String> {
-    let range = theirs
-        .split_once('-')
-        .and_then(|(oldest, newest)| oldest.parse::<u32>().ok().zip(newest.parse::<u32>().ok()));
-    match range {
-        Some((oldest, newest)) if oldest <= NEWEST && newest >= OLDEST => Ok(()),
-        Some((oldest, newest)) => Err(format!(
-            "the caller speaks protocols {oldest} to {newest}, and this node {OLDEST} to {NEWEST}; upgrade the older one"
-        )),
-        None => Err(format!("{HEADER}: use OLDEST-NEWEST, such as {SPOKEN}")),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32);
+
+/// The versions that one side speaks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spoken {
+    pub oldest: Version,
+    pub newest: Version,
+}
+
+impl Version {
+    pub const FIRST: Self = Self(1);
+    /// The log has the cluster's version, and each lease's capabilities.
+    pub const CAPABILITIES: Self = Self(2);
+    /// A limit has `fairness`.
+    pub const FAIRNESS: Self = Self(2);
+    /// The wait for a lease can be shortened, and a limit that observes has leases while a restore is waited out.
+    pub const SHORTER_WAITS: Self = Self(2);
+    /// One entry can lower many ceilings.
+    pub const BATCHED_CEILINGS: Self = Self(2);
+    pub const NEWEST: Self = Self::CAPABILITIES;
+}
+
+impl Default for Version {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Spoken {
+    pub const OURS: Self = Self { oldest: Version::FIRST, newest: Version::NEWEST };
+
+    /// Fails unless this release speaks one of them.
+    pub fn check(self) -> Result<(), String> {
+        let (Self { oldest, newest }, ours) = (self, Self::OURS);
+        if oldest <= ours.newest && newest >= ours.oldest {
+            return Ok(());
+        }
+        Err(format!(
+            "the caller speaks protocols {oldest} to {newest}, and this node {} to {}; upgrade the older one",
+            ours.oldest, ours.newest
+        ))
+    }
+}
+
+impl FromStr for Spoken {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let version = |number: &str| number.parse().ok().map(Version);
+        let range = text.split_once('-').and_then(|(oldest, newest)| version(oldest).zip(version(newest)));
+        let (oldest, newest) =
+            range.ok_or_else(|| format!("{HEADER}: use OLDEST-NEWEST, such as {}", Self::OURS))?;
+        Ok(Self { oldest, newest })
+    }
+}
+
+impl fmt::Display for Spoken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.oldest, self.newest)
+    }
+}
+
+impl From<Spoken> for http::HeaderValue {
+    fn from(spoken: Spoken) -> Self {
+        spoken.to_string().try_into().expect("it is digits and a dash")
     }
 }

@@ -1,4 +1,4 @@
-//! The buckets in which agents report how long permits were held.
+//! The buckets in which agents report how long their calls took.
 
 use std::time::Duration;
 
