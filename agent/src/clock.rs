@@ -42,47 +42,70 @@ impl Clock for SystemClock {
         Moment(read(ClockId::Boottime))
     }
 
-    #[inline]
+    #[inline(always)]
     fn now_at_most(&self) -> Moment {
-        static ESTIMATE: coarse::Estimate = coarse::Estimate::new();
-        ESTIMATE.upper_bound(read(ClockId::MonotonicCoarse), read(ClockId::RealtimeCoarse), || self.now())
+        let tick = read(ClockId::MonotonicCoarse);
+        coarse::bound_in(tick).unwrap_or_else(|| coarse::begin(tick))
     }
 }
 
 #[cfg(target_os = "linux")]
 mod coarse {
-    use std::sync::atomic::{AtomicU64, Ordering::*};
+    use std::{
+        cell::Cell,
+        sync::atomic::{AtomicU64, Ordering::*},
+    };
 
     use fleetcap_proto::Moment;
 
+    use super::{Clock, ClockId, SystemClock, read};
+
     /// Two steps of the coarsest kernel clock.
     const TOLERANCE_NANOS: u64 = 20_000_000;
+
+    thread_local! {
+        /// The coarse monotonic time that this thread last read, and the bound that goes with it.
+        static LAST: Cell<(u64, Moment)> = const { Cell::new((0, Moment::NEVER)) };
+    }
+
+    /// The kernel brings the coarse clocks up to date as it suspends, so one reading is never seen on both sides of that.
+    #[inline]
+    pub fn bound_in(tick: u64) -> Option<Moment> {
+        let (last, bound) = LAST.get();
+        (tick == last).then_some(bound)
+    }
+
+    #[inline(never)]
+    pub fn begin(tick: u64) -> Moment {
+        static ESTIMATE: Estimate = Estimate::new();
+        let bound = ESTIMATE.upper_bound(tick, read(ClockId::RealtimeCoarse), || SystemClock.now());
+        LAST.set((tick, bound));
+        bound
+    }
 
     /// Bounds the precise clock, which costs as much to read as all the rest of an acquire, by two coarse ones.
     ///
     /// The monotonic one misses a suspend and the wall clock does not, so the gap between them moves. So it does
     /// when the wall clock is set. Either way the precise clock is asked, and the wall clock is never believed.
-    pub struct Estimate {
+    struct Estimate {
         gap: AtomicU64,
         /// How far the precise clock is ahead of the monotonic one.
         suspended: AtomicU64,
     }
 
     impl Estimate {
-        pub const fn new() -> Self {
+        const fn new() -> Self {
             Self { gap: AtomicU64::new(1 << 63), suspended: AtomicU64::new(0) }
         }
 
-        #[inline]
-        pub fn upper_bound(&self, monotonic: u64, wall: u64, precise: impl FnOnce() -> Moment) -> Moment {
+        /// It holds for as long as the monotonic clock reads the same.
+        fn upper_bound(&self, monotonic: u64, wall: u64, precise: impl FnOnce() -> Moment) -> Moment {
             let gap = wall.wrapping_sub(monotonic);
-            if (gap.wrapping_sub(self.gap.load(Acquire)) as i64).unsigned_abs() < TOLERANCE_NANOS {
-                return Moment(monotonic + self.suspended.load(Relaxed) + 2 * TOLERANCE_NANOS);
+            if (gap.wrapping_sub(self.gap.load(Acquire)) as i64).unsigned_abs() >= TOLERANCE_NANOS {
+                self.suspended.fetch_max(precise().0.saturating_sub(monotonic), Relaxed);
+                self.gap.store(gap, Release);
             }
-            let now = precise();
-            self.suspended.fetch_max(now.0.saturating_sub(monotonic), Relaxed);
-            self.gap.store(gap, Release);
-            now
+            Moment(monotonic + self.suspended.load(Relaxed) + 2 * TOLERANCE_NANOS)
         }
     }
 

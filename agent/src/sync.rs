@@ -1,6 +1,5 @@
 //! The pool's atomics and lock. The loom models compile the pool again, with loom's in their place.
 
-pub use std::sync::{
-    Mutex, MutexGuard,
-    atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64},
-};
+pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+
+pub use parking_lot::{Mutex, MutexGuard};

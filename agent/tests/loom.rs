@@ -5,12 +5,24 @@
 mod pool;
 
 mod sync {
-    pub use loom::sync::{atomic::*, *};
+    pub use loom::sync::{MutexGuard, atomic::*};
+
+    pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
 }
 
 use std::{
     sync::{Arc, atomic::Ordering::SeqCst},
-    task::{Poll, Wake, Waker},
+    task::{Wake, Waker},
     time::Duration,
 };
 
@@ -18,18 +30,17 @@ use fleetcap_agent::clock;
 use fleetcap_proto::{Moment, SlotName};
 use loom::thread;
 
-use pool::{Gate, Patience, Pool, Standing, Waiting};
+use pool::{LeaseStatus, Permits, Pool, PoolGroup, Turn, Waiting, Waits};
 use sync::AtomicBool;
 
 const NOW: Moment = Moment(1);
-const BORROWER: Patience =
-    Patience { borrow_wait: Duration::from_nanos(50), queue_limit: 0, max_wait: Duration::ZERO };
+const BORROWER: Waits =
+    Waits { borrow_wait: Some(Duration::from_nanos(50)), queue_limit: 0, max_wait: Duration::ZERO };
 
 fn leased(permits: u32) -> Arc<Pool> {
-    let pool = Gate::new("limit", |_| true).pool(&SlotName::default());
-    pool.gate().set_lost_at(Moment::NEVER);
-    pool.gate().set_standing(Standing::Leased, Moment::NEVER);
-    pool.allow(permits);
+    let pool = PoolGroup::new("limit", |_| true).pool(&SlotName::default());
+    pool.group.set_status(LeaseStatus::Leased, Moment::NEVER);
+    pool.semaphore.allow(permits);
     pool
 }
 
@@ -43,24 +54,54 @@ fn a_permit_is_either_acquired_or_returned_and_never_both() {
     loom::model(|| {
         let pool = leased(2);
         let callers = [(); 2].map(|()| in_thread(&pool, |pool| pool.try_acquire(&NOW).is_ok()));
-        pool.withdraw_idle(1, 0);
-        let returned = 2 - pool.spoken_for();
+        pool.semaphore.withdraw_idle(1, 0);
+        let returned = 2 - pool.semaphore.spoken_for();
         let acquired: u32 = callers.into_iter().map(|caller| u32::from(caller.join().unwrap())).sum();
         assert_eq!(acquired + returned, 2);
     });
 }
 
 #[test]
-fn a_drained_permit_is_returned_at_once_or_its_release_rings_the_bell() {
+fn a_drained_permit_is_returned_at_once_or_its_release_notifies_the_protocol() {
     loom::model(|| {
         let pool = leased(1);
         let ticket = pool.try_acquire(&NOW).unwrap();
-        let caller = in_thread(&pool, move |pool| pool.release(&ticket, &NOW));
-        pool.withdraw(1);
-        let returned_at_once = pool.spoken_for() == 0;
+        let caller = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
+        pool.semaphore.withdraw(1);
+        let returned_at_once = pool.semaphore.spoken_for() == 0;
         caller.join().unwrap();
-        assert!(returned_at_once || pool.answer_bell());
-        assert_eq!(pool.spoken_for(), 0);
+        assert!(returned_at_once || pool.take_notification());
+        assert_eq!(pool.semaphore.spoken_for(), 0);
+    });
+}
+
+#[test]
+fn a_permit_that_may_not_be_reused_goes_to_a_waiter_or_back_and_the_protocol_hears_of_either() {
+    loom::model(|| {
+        let pool = leased(1);
+        let (ticket, waiter) = (pool.try_acquire(&NOW).unwrap(), pool.wait(NOW, BORROWER).unwrap());
+        pool.take_notification();
+        let caller = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
+        pool.semaphore.allow_at_most(0);
+        let returned_at_once = pool.semaphore.spoken_for() == 0;
+        caller.join().unwrap();
+        let served = matches!(pool.poll(waiter, NOW, Waker::noop()), Turn::Served(_));
+        assert!(!(returned_at_once && served) && pool.take_notification());
+        assert_eq!(pool.semaphore.spoken_for(), u32::from(served));
+    });
+}
+
+#[test]
+fn a_borrower_that_gets_a_place_in_the_queue_as_it_is_refused_is_either_queued_or_refused() {
+    loom::model(|| {
+        let (pool, queuer) = (leased(0), Waits { queue_limit: 1, max_wait: Duration::MAX, ..BORROWER });
+        let [first, second] = [(); 2].map(|()| pool.wait(NOW, queuer).unwrap());
+        let canceller = in_thread(&pool, move |pool| pool.leave(first));
+        pool.refuse_borrowers(1, Moment::ZERO);
+        canceller.join().unwrap();
+        let waits = matches!(pool.poll(second, NOW, Waker::noop()), Turn::Waiting(it) if it.place.queued);
+        let waiting = pool.semaphore.waiting();
+        assert_eq!([waiting.callers, waiting.queued], [u32::from(waits); 2]);
     });
 }
 
@@ -69,11 +110,11 @@ fn a_waiter_cancelled_as_its_permit_arrives_passes_it_on() {
     loom::model(|| {
         let pool = leased(0);
         let [first, second] = [(); 2].map(|()| pool.wait(NOW, BORROWER).unwrap());
-        let canceller = in_thread(&pool, move |pool| pool.leave(&first));
-        pool.allow(1);
+        let canceller = in_thread(&pool, move |pool| pool.leave(first));
+        pool.semaphore.allow(1);
         canceller.join().unwrap();
-        assert!(matches!(pool.poll_place(&second, NOW, Waker::noop()), Poll::Ready(Ok(_))));
-        assert_eq!((pool.in_flight(), pool.waiting()), (1, Waiting::default()));
+        assert!(matches!(pool.poll(second, NOW, Waker::noop()), Turn::Served(_)));
+        assert_eq!((pool.semaphore.in_flight(), pool.semaphore.waiting()), (1, Waiting::default()));
     });
 }
 
@@ -88,13 +129,13 @@ fn a_caller_that_starts_waiting_during_a_release_is_served_or_woken() {
     loom::model(|| {
         let pool = leased(1);
         let ticket = pool.try_acquire(&NOW).unwrap();
-        let releaser = in_thread(&pool, move |pool| pool.release(&ticket, &NOW));
+        let releaser = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
         let woken = Arc::new(Woken(AtomicBool::new(false)));
         let place = pool.wait(NOW, BORROWER).unwrap();
-        let served = pool.poll_place(&place, NOW, &woken.clone().into()).is_ready();
+        let served = matches!(pool.poll(place, NOW, &woken.clone().into()), Turn::Served(_));
         releaser.join().unwrap();
         assert!(served || woken.0.load(SeqCst));
-        assert_eq!(pool.in_flight(), 1);
+        assert_eq!(pool.semaphore.in_flight(), 1);
     });
 }
 
@@ -103,9 +144,9 @@ fn a_call_admitted_as_its_lease_ends_is_lost() {
     loom::model(|| {
         let pool = leased(1);
         let caller = in_thread(&pool, |pool| pool.try_acquire(&NOW));
-        pool.allow(0);
-        pool.gate().lose_calls();
-        assert!(caller.join().unwrap().ok().is_none_or(|ticket| pool.is_lost(&ticket, &NOW)));
+        pool.semaphore.allow(0);
+        pool.group.guard.loss.lose_calls();
+        assert!(caller.join().unwrap().ok().is_none_or(|ticket| pool.is_lost(ticket.call_id(), &NOW)));
     });
 }
 
@@ -113,10 +154,10 @@ fn a_call_admitted_as_its_lease_ends_is_lost() {
 fn once_observing_is_off_every_call_that_it_let_through_is_counted() {
     loom::model(|| {
         let pool = leased(0);
-        pool.gate().set_observing(true);
-        let caller = in_thread(&pool, |pool| pool.admit_if_observing(NOW, BORROWER).is_some());
-        pool.gate().set_observing(false);
-        let counted = pool.gate().observed_calls();
+        pool.group.set_observing(true);
+        let caller = in_thread(&pool, |pool| pool.admit_without_permit(NOW, BORROWER).is_some());
+        pool.group.set_observing(false);
+        let counted = pool.group.observing.running_calls();
         assert_eq!(counted, u64::from(caller.join().unwrap()));
     });
 }
@@ -125,12 +166,12 @@ fn once_observing_is_off_every_call_that_it_let_through_is_counted() {
 fn an_observed_call_that_ends_as_its_shadow_gets_a_permit_leaks_nothing() {
     loom::model(|| {
         let pool = leased(0);
-        pool.gate().set_observing(true);
-        let ticket = pool.admit_if_observing(NOW, BORROWER).unwrap();
-        let caller = in_thread(&pool, move |pool| pool.release(&ticket, &NOW));
-        pool.allow(1);
+        pool.group.set_observing(true);
+        let ticket = pool.admit_without_permit(NOW, BORROWER).unwrap();
+        let caller = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
+        pool.semaphore.allow(1);
         caller.join().unwrap();
-        assert_eq!((pool.running(), pool.idle(), pool.gate().observed_calls()), (0, 1, 0));
+        assert_eq!((pool.running(), pool.semaphore.idle(), pool.group.observing.running_calls()), (0, 1, 0));
     });
 }
 
@@ -138,9 +179,36 @@ fn an_observed_call_that_ends_as_its_shadow_gets_a_permit_leaks_nothing() {
 fn a_call_that_crosses_the_end_of_an_era_is_never_taken_for_a_leak() {
     loom::model(|| {
         let pool = leased(1);
-        let caller = in_thread(&pool, |pool| pool.release(&pool.try_acquire(&NOW).unwrap(), &NOW));
-        let reported = pool.count_long_holds();
+        let caller = in_thread(&pool, |pool| pool.release(pool.try_acquire(&NOW).unwrap(), &NOW));
+        let reported = pool.semaphore.count_long_holds();
         caller.join().unwrap();
-        assert_eq!([reported, pool.count_long_holds(), pool.count_long_holds()], [0; 3]);
+        assert_eq!([reported, pool.semaphore.count_long_holds(), pool.semaphore.count_long_holds()], [0; 3]);
+    });
+}
+
+#[test]
+fn a_call_that_ends_while_the_running_ones_are_marked_is_not_left_marked() {
+    loom::model(|| {
+        let pool = leased(2);
+        let (ending, lasting) = (pool.try_acquire(&NOW).unwrap(), pool.try_acquire(&NOW).unwrap());
+        let caller = in_thread(&pool, |pool| pool.release(ending, &NOW));
+        pool.semaphore.mark_calls();
+        caller.join().unwrap();
+        assert_eq!(pool.semaphore.marked_calls(), 1);
+        pool.release(lasting, &NOW);
+        assert_eq!(pool.semaphore.marked_calls(), 0);
+    });
+}
+
+#[test]
+fn two_keys_cannot_both_have_the_last_room_of_an_outage_cap() {
+    loom::model(|| {
+        let pool = leased(0);
+        pool.group.outage.set_calls(1);
+        pool.group.set_status(LeaseStatus::NoLease, Moment::ZERO);
+        let other = pool.group.pool(&SlotName::unchecked("", "key"));
+        let caller = in_thread(&other, |pool| pool.take(NOW, Waits::NONE));
+        let here = pool.take(NOW, Waits::NONE);
+        assert_ne!(caller.join().unwrap().is_ok(), here.is_ok());
     });
 }

@@ -1,269 +1,367 @@
-//! The permits of one slot in one pod.
+//! The permits of one slot in one pod: a semaphore behind a lease.
 //!
-//! Acquire is a deadline check and a compare-and-swap; release is one subtraction. Neither takes a lock unless
-//! someone is waiting. The pool knows only how many calls are *allowed*: what the lease holds beyond that, and
-//! has yet to give back, is the protocol's business. `control` is the protocol's side, `waiters` the slow path,
-//! and `gate` what all the pools of one limit share.
+//! The semaphore knows only how many calls are *allowed*. What the lease holds beyond that, and has yet to give back,
+//! is the protocol's business, and the pool notifies the protocol when there is some to do.
 
 mod ages;
-mod control;
-mod gate;
-mod registry;
-mod waiters;
+mod group;
+mod guard;
+mod hints;
+mod listeners;
+mod local_cap;
+mod loss;
+mod observer;
+mod outage;
+mod queue;
+mod refusal;
+mod semaphore;
+mod stats;
+mod ticket;
 mod word;
 
 use std::{
     sync::{Arc, Weak, atomic::Ordering::*},
+    task::Waker,
     time::Duration,
 };
 
-use fleetcap_proto::{Moment, SlotName};
+use fleetcap_proto::{Moment, SlotName, timing::DEFAULT_BORROW_WAIT};
 
-use ages::Ages;
-pub use control::Usage;
-pub use gate::{Gate, Generation, Standing};
-pub use registry::Totals;
-use waiters::Waiters;
-pub use waiters::{Patience, Place, Waiting};
-use word::{ONE_ADMISSION, ONE_CALL, Word};
+pub use group::PoolGroup;
+pub use guard::{LeaseGuard, LeaseStatus};
+pub use hints::Hints;
+pub use listeners::Listeners;
+pub use local_cap::LocalCap;
+use loss::Generation;
+pub use loss::{CallId, LossSignal};
+pub use observer::ObserveSwitch;
+use observer::{Observer, Shadow};
+pub use outage::OutageCap;
+use queue::Kind;
+pub use queue::Waiting;
+pub use refusal::Refusal;
+pub(crate) use semaphore::Held;
+pub use semaphore::Semaphore;
+use stats::Stats;
+pub use stats::{Totals, Usage};
+use ticket::{Basis, MIN_ANSWER_WAIT};
+pub use ticket::{Permits, Ticket, Turn, Waiter, Waits};
 
 use crate::{
     clock::Clock,
-    sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Mutex},
+    sync::{AtomicBool, AtomicU32},
 };
 
-/// At most one call in each such interval is timed: all of them at low rates, and next to none at high ones.
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(2);
-/// How often the admissions in the word are carried over, well before they can wrap.
-const CARRY: u64 = 1 << 16;
-
 pub struct Pool {
-    word: OwnCacheLine<AtomicU64>,
-    gate: Arc<Gate>,
-    name: SlotName,
-    this: Weak<Self>,
-
-    keep_idle: AtomicU32,
-    sample_at: AtomicU64,
-    ages: Ages,
-    quiet_until: AtomicU64,
-    /// Why the leader last had nothing to give, as a place in [`SHORTAGES`].
-    shortage: AtomicU8,
-
-    /// The lease's permits, for metrics only.
+    pub semaphore: Semaphore,
+    pub group: Arc<PoolGroup>,
+    pub name: SlotName,
+    pub hints: Hints,
+    pub listeners: Listeners,
+    stats: Stats,
+    observer: Observer,
+    /// The lease's permits.
     permits: AtomicU32,
-    admissions_carried: AtomicU64,
-    admitted_slowly: AtomicU64,
-    admissions_taken: AtomicU64,
-    refused: AtomicU32,
-    would_refuse: AtomicU64,
-    would_refuse_taken: AtomicU64,
-    /// Calls that `observe` let through, and that have no permit.
-    unpermitted: AtomicU32,
     /// Misses by callers that did not stay to wait.
     unattended_misses: AtomicU32,
-    timed_calls: AtomicU32,
-    timed_nanos: AtomicU64,
-
-    waiters: Mutex<Waiters>,
-    rung: AtomicBool,
+    notified: AtomicBool,
+    this: Weak<Self>,
 }
-
-/// Keeps the fields that are only read out of the line that threads fight over.
-#[repr(align(128))]
-struct OwnCacheLine<T>(T);
-
-/// The right to one call. It must go back through [`Pool::release`], exactly once.
-#[derive(Debug)]
-pub struct Ticket {
-    stamp: Stamp,
-    timed_from: Option<Moment>,
-    /// Set if only `observe` let it through: the place in line that it would have had.
-    observed: Option<u64>,
-}
-
-/// When a permit was taken.
-#[derive(Clone, Copy, Debug)]
-struct Stamp {
-    generation: Generation,
-    era: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Refusal {
-    Full,
-    NoLease,
-    UnknownLimit,
-    UnknownClass,
-    Unauthorized,
-    ShuttingDown,
-}
-
-const SHORTAGES: [Refusal; 3] = [Refusal::Full, Refusal::UnknownClass, Refusal::Unauthorized];
 
 impl Pool {
-    fn new(gate: Arc<Gate>, name: SlotName) -> Arc<Self> {
+    fn new(group: Arc<PoolGroup>, name: SlotName) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
-            word: OwnCacheLine(AtomicU64::new(0)),
-            gate,
+            semaphore: Semaphore::new(),
+            group,
             name,
-            this: this.clone(),
-            keep_idle: AtomicU32::new(u32::MAX),
-            sample_at: AtomicU64::new(0),
-            ages: Ages::new(),
-            quiet_until: AtomicU64::new(0),
-            shortage: AtomicU8::new(0),
+            hints: Hints::new(),
+            listeners: Listeners::default(),
+            stats: Stats::default(),
+            observer: Observer::new(),
             permits: AtomicU32::new(0),
-            admissions_carried: AtomicU64::new(0),
-            admitted_slowly: AtomicU64::new(0),
-            admissions_taken: AtomicU64::new(0),
-            refused: AtomicU32::new(0),
-            would_refuse: AtomicU64::new(0),
-            would_refuse_taken: AtomicU64::new(0),
-            unpermitted: AtomicU32::new(0),
             unattended_misses: AtomicU32::new(0),
-            timed_calls: AtomicU32::new(0),
-            timed_nanos: AtomicU64::new(0),
-            waiters: Mutex::new(Waiters::default()),
-            rung: AtomicBool::new(false),
+            notified: AtomicBool::new(false),
+            this: this.clone(),
         })
     }
 
-    /// Takes an idle permit. After `Full`, call [`Self::admit_if_observing`], and then either
-    /// [`Self::note_miss`] or [`Self::wait`].
+    /// Takes an idle permit: a deadline check and a compare-and-swap.
     #[inline]
     pub fn try_acquire(&self, clock: &impl Clock) -> Result<Ticket, Refusal> {
+        let guard = &self.group.guard;
         // Read first, so that a ticket taken while its lease is ending is born lost.
-        let generation = self.gate.generation();
+        let generation = guard.loss.generation();
         // The caller reads the clock itself: after a pause it may run before any timer does.
         let soon = clock.now_at_most();
-        if !self.gate.admits_at(soon) {
-            self.gate.check_lease(clock.now())?;
+        if !guard.admits_at(soon) {
+            guard.check(clock.now())?;
         }
-        let admit = |word| {
-            let admissible = Word(word).idle() > 0 && !Word(word).has_waiters();
-            admissible.then(|| word.wrapping_add(ONE_CALL + ONE_ADMISSION))
-        };
-        let era = self.ages.era();
-        let before = Word(self.word.0.fetch_update(AcqRel, Relaxed, admit).map_err(|_| Refusal::Full)?);
-        if before.admissions() % CARRY == CARRY - 1 {
-            self.admissions_carried.fetch_add(CARRY, Release);
-        }
-        let stamp = Stamp { generation, era: before.era(era) };
-        Ok(Ticket { stamp, timed_from: self.sample(soon, clock), observed: None })
+        let basis = Basis::Permit(self.semaphore.try_acquire().ok_or(Refusal::Full)?);
+        Ok(Ticket { basis, generation, timed_from: self.stats.start_timing(soon, clock) })
     }
 
-    /// Returns how long the permit was held, if this call was timed.
+    /// Returns how long the call took, if it was timed.
     #[inline]
-    pub fn release(&self, ticket: &Ticket, clock: &impl Clock) -> Option<Duration> {
-        match ticket.observed {
-            None => self.vacate(ticket.stamp),
-            Some(place) => self.end_observed(place),
+    pub fn release(&self, ticket: Ticket, clock: &impl Clock) -> Option<Duration> {
+        self.end_call(ticket.basis);
+        ticket.timed_from.map(|from| self.note_length(clock.now().since(from)))
+    }
+
+    pub fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
+        let loss = &self.group.guard.loss;
+        if self.group.outage.calls() == 0 {
+            return loss.has_lost(call.generation, clock);
         }
-        ticket.timed_from.map(|from| self.note_hold(clock.now().since(from)))
+        let now = clock.now();
+        self.group.lose_calls_beyond_outage_cap_if_due(now);
+        loss.is_lost(std::ptr::from_ref(self).addr(), call, &now)
+    }
+
+    /// Whether a call may still begin on a ticket that was taken a while ago, given that calls may begin at all.
+    pub(crate) fn covers(&self, ticket: &Ticket, now: Moment) -> bool {
+        let has_permit = || self.group.outage.calls() == 0 || self.semaphore.in_flight() <= self.permits();
+        !self.group.guard.loss.has_lost(ticket.generation, &now)
+            && (has_permit() || self.group.is_in_outage(now))
     }
 
     /// Asks for a permit on behalf of a caller that was refused and may try again, and says what to tell it.
     pub fn note_miss(&self, now: Moment) -> Refusal {
-        self.refused.fetch_add(1, Relaxed);
-        if !self.is_quiet(now) {
-            self.unattended_misses.fetch_add(1, Relaxed);
-            self.ring();
+        self.stats.note_refusal();
+        self.ask_unattended(now);
+        self.hints.shortage()
+    }
+
+    /// Has the protocol look at this pool.
+    pub fn notify(&self) {
+        // A notification that is dropped is made up for when the pool is next sampled.
+        if !self.notified.swap(true, AcqRel) && !self.this.upgrade().is_some_and(&self.group.notify) {
+            self.notified.store(false, Release);
         }
-        self.shortage()
     }
 
-    pub fn is_lost(&self, ticket: &Ticket, clock: &impl Clock) -> bool {
-        self.gate.is_lost(ticket.generation(), clock)
+    /// Lets the pool notify again. Whatever made it do so is visible after this.
+    pub fn take_notification(&self) -> bool {
+        self.notified.swap(false, AcqRel)
     }
 
-    #[inline]
-    pub fn gate(&self) -> &Arc<Gate> {
-        &self.gate
+    /// Refuses the first few that borrow, and any that come before `quiet_until`. A wrong class ends the queue too.
+    pub fn refuse_borrowers(&self, most: u32, quiet_until: Moment) {
+        self.hints.set_quiet_until(quiet_until);
+        match self.hints.shortage() {
+            Refusal::Full => self.semaphore.refuse(Refusal::Full, |queue| queue.first_borrowers(most)),
+            shortage => self.semaphore.refuse_all(shortage),
+        }
     }
 
-    pub fn name(&self) -> &SlotName {
-        &self.name
+    /// How long a borrow takes that needs no long search.
+    pub fn usual_borrow_wait(&self, waits: Waits) -> Duration {
+        waits.borrow_wait.unwrap_or(self.group.answer_wait().max(MIN_ANSWER_WAIT))
     }
 
-    /// Calls that hold a permit.
-    pub fn in_flight(&self) -> u32 {
-        self.load().in_flight()
+    /// Returns when to call it again.
+    pub fn expire_shadows(&self, now: Moment) -> Moment {
+        self.observer.expire_shadows(now, &self.semaphore)
     }
 
-    /// Those, and the calls that run without one under `observe`.
+    pub fn take_unattended_misses(&self) -> u32 {
+        self.unattended_misses.swap(0, Relaxed)
+    }
+
+    pub fn take_usage(&self) -> Usage {
+        self.stats.take_usage(self.admitted(), self.would_refuse())
+    }
+
+    /// Calls that hold a permit, and those that run without one under `observe`.
     pub fn running(&self) -> u32 {
-        self.in_flight() + self.unpermitted.load(Relaxed)
+        self.semaphore.in_flight() + self.observer.calls_without_permit(&self.semaphore)
     }
 
     pub fn permits(&self) -> u32 {
         self.permits.load(Relaxed)
     }
 
+    pub fn show_permits(&self, permits: u32) {
+        self.permits.store(permits, Relaxed);
+    }
+
     pub fn admitted(&self) -> u64 {
-        let carried = self.admissions_carried.load(Acquire);
-        self.load().admissions_since(carried) + self.admitted_slowly.load(Relaxed)
+        self.stats.admitted(&self.semaphore)
     }
 
-    /// Has the protocol look at this pool.
-    pub fn ring(&self) {
-        // A ring that is dropped is made up for when the pool is next sampled.
-        if !self.rung.swap(true, AcqRel) && !self.this.upgrade().is_some_and(|this| self.gate.ring(this)) {
-            self.rung.store(false, Release);
+    fn would_refuse(&self) -> u64 {
+        self.observer.would_refuse(&self.semaphore)
+    }
+
+    /// Fails for a caller that is not to wait at all.
+    fn wait_until(&self, now: Moment, waits: Waits, queued: bool) -> Result<Moment, Refusal> {
+        self.hints.check_worth_waiting(now, queued)?;
+        match waits.longest(queued) {
+            Duration::ZERO if !queued => Err(Refusal::Full),
+            wait => Ok(now + wait),
         }
     }
 
-    fn load(&self) -> Word {
-        Word(self.word.0.load(Acquire))
-    }
-
-    #[inline]
-    fn vacate(&self, stamp: Stamp) {
-        let era = self.ages.era();
-        let after = Word(self.word.0.fetch_sub(ONE_CALL, AcqRel) - ONE_CALL);
-        self.ages.note_end(stamp.era, after.era(era));
-        if after.has_waiters() {
-            self.serve_waiters();
+    fn admit_if_observing(&self, now: Moment, waits: Waits) -> Option<Ticket> {
+        let generation = self.group.guard.loss.generation();
+        if self.group.guard.check(now).is_err() || !self.group.observing.try_begin_call() {
+            return None;
         }
-        let recalled = after.in_flight() >= after.allowed();
-        if recalled || after.idle() > self.keep_idle.load(Relaxed) {
-            self.ring();
+        let joined = self.semaphore.join(now, Kind::Shadow, waits.queue_limit, |queued| {
+            self.wait_until(
+                now,
+                Waits { max_wait: waits.max_wait.max(waits.least_in_queue()), ..waits },
+                queued,
+            )
+        });
+        let shadow = joined.ok().map(|(place, until)| Shadow { place, until });
+        self.observer.begin_call(shadow.as_ref());
+        if shadow.is_some() {
+            self.notify()
+        } else {
+            self.ask_unattended(now)
         }
-    }
-
-    #[inline]
-    fn sample(&self, soon: Moment, clock: &impl Clock) -> Option<Moment> {
-        (soon.0 >= self.sample_at.load(Relaxed)).then(|| {
-            self.sample_at.store((soon + SAMPLE_INTERVAL).0, Relaxed);
-            clock.now()
+        Some(Ticket {
+            basis: Basis::Observed(shadow.map(Box::new)),
+            generation,
+            timed_from: self.stats.note_slow_admission(now),
         })
     }
 
+    fn ask_unattended(&self, now: Moment) {
+        if !self.hints.is_quiet(now) {
+            self.unattended_misses.fetch_add(1, Relaxed);
+            self.notify();
+        }
+    }
+
+    #[inline]
+    fn end_call(&self, basis: Basis) {
+        match basis {
+            Basis::Permit(held) => self.release_permit(held),
+            Basis::Observed(shadow) => self.end_observed(shadow),
+        }
+    }
+
+    #[inline]
+    fn release_permit(&self, held: Held) {
+        let after = self.semaphore.release(held);
+        let recalled = after.in_flight() >= after.allowed();
+        if recalled || after.has_waiters() || after.idle() > self.hints.keep_idle() {
+            self.notify();
+        }
+    }
+
     #[cold]
-    fn note_hold(&self, held: Duration) -> Duration {
-        self.timed_nanos.fetch_add(held.as_nanos() as u64, Relaxed);
-        self.timed_calls.fetch_add(1, Relaxed);
-        self.gate.note_hold(held);
-        held
+    fn end_observed(&self, shadow: Option<Box<Shadow>>) {
+        let was_in_line = shadow.is_some();
+        self.observer
+            .end_call(shadow.map(|it| *it), &self.semaphore)
+            .into_iter()
+            .for_each(|held| self.release_permit(held));
+        // A shutdown may be waiting for the last one.
+        if self.group.observing.end_call() == 0 || was_in_line {
+            self.notify();
+        }
     }
 
-    fn is_quiet(&self, now: Moment) -> bool {
-        now.0 < self.quiet_until.load(Relaxed)
-    }
-
-    fn shortage(&self) -> Refusal {
-        SHORTAGES[usize::from(self.shortage.load(Relaxed))]
+    #[cold]
+    fn note_length(&self, length: Duration) -> Duration {
+        self.stats.note_length(length);
+        self.group.note_length(length);
+        length
     }
 }
 
-impl Ticket {
-    #[inline]
-    pub fn is_timed(&self) -> bool {
-        self.timed_from.is_some()
+impl Permits for Pool {
+    fn take(&self, now: Moment, waits: Waits) -> Result<Ticket, Refusal> {
+        match self.try_acquire(&now) {
+            Err(refusal @ (Refusal::Full | Refusal::NoLease)) => {
+                let may_queue = waits.queue_limit > 0 && self.group.is_in_outage(now);
+                self.admit_without_permit(now, waits).ok_or(if may_queue { Refusal::Full } else { refusal })
+            }
+            outcome => {
+                outcome.map(|ticket| Ticket { timed_from: self.stats.start_timing_slowly(now), ..ticket })
+            }
+        }
     }
 
-    #[inline]
-    pub fn generation(&self) -> Generation {
-        self.stamp.generation
+    fn wait(&self, now: Moment, waits: Waits) -> Result<Waiter, Refusal> {
+        let generation = self.group.guard.loss.generation();
+        let joined = self.semaphore.join(now, Kind::Caller, waits.queue_limit, |queued| {
+            if !(queued && self.group.is_in_outage(now)) {
+                self.group.guard.check(now)?;
+            }
+            self.wait_until(now, waits, queued).inspect_err(|_| self.stats.note_refusal())
+        });
+        match joined {
+            Ok(_) => self.notify(),
+            Err(Refusal::Full) => self.ask_unattended(now),
+            Err(_) => {}
+        }
+        Ok(Waiter::new(joined?.0, now, waits, generation))
+    }
+
+    fn poll(&self, mut waiter: Waiter, now: Moment, waker: &Waker) -> Turn {
+        let (guard, mut generation) = (&self.group.guard, waiter.generation);
+        let held = match self.semaphore.poll(&mut waiter.place, waker) {
+            None => return Turn::Waiting(waiter),
+            Some(Ok(held)) => held,
+            Some(Err(refusal)) => {
+                self.stats.note_refusal();
+                return Turn::Refused(refusal);
+            }
+        };
+        // Any time may have passed since the permit was set aside, so the lease is checked only now.
+        let lost = guard.loss.has_lost(generation, &now).then_some(Refusal::NoLease);
+        if let Some(refusal) = guard.check(now).err().or(lost) {
+            let in_outage = || self.in_outage(now, 0, || guard.loss.generation());
+            let Some(present) = self.covered_since_outage(now).or_else(in_outage) else {
+                self.release_permit(held);
+                return Turn::Refused(refusal);
+            };
+            generation = present;
+        }
+        Turn::Served(Ticket {
+            basis: Basis::Permit(held),
+            generation,
+            timed_from: self.stats.note_slow_admission(now),
+        })
+    }
+
+    /// Were it to leave at once, the first in line would often leave just as the leader sent it a permit.
+    fn ask_once_more(&self, waiter: &mut Waiter, now: Moment) {
+        let is_worth_asking = waiter.waits.borrow_wait.is_none() && !self.hints.is_quiet(now);
+        let answer_wait = if is_worth_asking { self.group.answer_wait() } else { Duration::ZERO };
+        // The first permit of a key or a class takes a commit, so until then a call has as long as a borrow.
+        let is_first = !answer_wait.is_zero() && !self.name.is_default() && self.admitted() == 0;
+        let answer_by = if is_first { waiter.since + DEFAULT_BORROW_WAIT } else { Moment::ZERO };
+        let least = waiter.since + waiter.waits.least_in_queue();
+        waiter.overdue_until = Some((now + answer_wait).max(least).max(answer_by));
+        if now < waiter.until() {
+            self.semaphore.end_wait(&waiter.place, answer_by);
+            self.notify();
+        }
+    }
+
+    fn leave(&self, waiter: Waiter) {
+        match self.semaphore.leave(waiter.place) {
+            Some(held) => self.release_permit(held),
+            None => self.stats.note_refusal(),
+        }
+        self.notify();
+    }
+
+    fn give_back(&self, ticket: Ticket) {
+        self.end_call(ticket.basis);
+    }
+
+    fn admit_without_permit(&self, now: Moment, waits: Waits) -> Option<Ticket> {
+        self.admit_if_observing(now, waits).or_else(|| self.admit_in_outage(now))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.group.retire(self);
     }
 }

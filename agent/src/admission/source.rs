@@ -1,0 +1,158 @@
+//! Where a handle's permits come from.
+
+use std::{sync::Arc, time::Duration};
+
+use fleetcap_proto::{Moment, v1::Cap};
+
+use crate::{
+    clock::Clock,
+    pool::{CallId, Held, LocalCap, LossSignal, Permits, Pool, Refusal, Ticket, Waits},
+};
+
+#[derive(Clone)]
+pub enum Source {
+    /// A call needs a permit of the pool, and room under the pod's own cap if it has one.
+    Leased {
+        pool: Arc<Pool>,
+        local_cap: Option<Arc<LocalCap>>,
+    },
+    Local(Arc<LocalCap>),
+    /// A handle that can never admit a call, such as one whose key is too long.
+    Invalid(Refusal),
+}
+
+/// All that one call holds. [`Source::release`] uses it up.
+#[derive(Debug)]
+#[must_use = "its permits are held until it is released"]
+pub struct Tickets {
+    permit: Ticket,
+    /// Not a whole ticket: the hot path copies this type, and is slower for each word of it.
+    local: Option<Held>,
+}
+
+impl Source {
+    /// The usual case: an idle permit, and no second cap. A miss has no effect.
+    #[inline]
+    pub fn take_idle(&self, clock: &impl Clock) -> Option<Tickets> {
+        let permit = match self {
+            Self::Leased { pool, local_cap: None } => pool.try_acquire(clock),
+            Self::Local(cap) => cap.try_acquire(clock),
+            Self::Leased { .. } | Self::Invalid(_) => return None,
+        };
+        Some(Tickets { permit: permit.ok()?, local: None })
+    }
+
+    /// It never waits, but a miss asks the leader for a permit, so that a later try may succeed.
+    pub fn try_acquire(&self, now: Moment) -> Result<Tickets, Refusal> {
+        let local = self.local_cap().map(|cap| cap.take(now, Waits::NONE)).transpose()?;
+        let refusal = match (self.permits()?.take(now, Waits::NONE), self) {
+            (Ok(permit), _) => return Ok(Tickets::new(permit, local)),
+            (Err(Refusal::Full), Self::Leased { pool, .. }) => pool.note_miss(now),
+            (Err(refusal), _) => refusal,
+        };
+        self.give_back_local(local);
+        Err(refusal)
+    }
+
+    /// Which cap a try met. Unless the leader has said that another is full, that is the permits that the pod has.
+    pub fn cap_met_by_try(&self, now: Moment) -> Cap {
+        self.pool().filter(|pool| pool.hints.is_quiet(now)).map_or(Cap::Pod, |pool| pool.hints.cap_met())
+    }
+
+    /// Returns how long the call took, if it was timed.
+    #[inline]
+    pub fn release(&self, Tickets { permit, local }: Tickets, clock: &impl Clock) -> Option<Duration> {
+        let length = match self {
+            Self::Leased { pool, .. } => pool.release(permit, clock),
+            Self::Local(cap) => cap.release(permit, clock),
+            Self::Invalid(_) => None,
+        };
+        // Second, so that whoever gets that room next finds the permit idle.
+        if let Some(held) = local
+            && let Some(cap) = self.local_cap()
+        {
+            cap.semaphore.release(held);
+        }
+        length
+    }
+
+    /// Fails unless calls may be admitted now, whether or not there is a permit.
+    pub fn check(&self, now: Moment) -> Result<(), Refusal> {
+        match self {
+            Self::Leased { pool, .. } => pool.group.guard.check(now),
+            Self::Local(cap) => cap.check(),
+            Self::Invalid(refusal) => Err(*refusal),
+        }
+    }
+
+    /// Like [`Self::check`], but an outage cap will do in place of a lease.
+    pub(super) fn check_may_call(&self, now: Moment) -> Result<(), Refusal> {
+        if self.pool().is_some_and(|pool| pool.group.is_in_outage(now)) { Ok(()) } else { self.check(now) }
+    }
+
+    pub fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
+        match self {
+            Self::Leased { pool, .. } => pool.is_lost(call, clock),
+            Self::Local(cap) => cap.loss.is_lost(0, call, clock),
+            Self::Invalid(_) => true,
+        }
+    }
+
+    pub fn loss(&self) -> Option<&LossSignal> {
+        match self {
+            Self::Leased { pool, .. } => Some(&pool.group.guard.loss),
+            Self::Local(cap) => Some(&cap.loss),
+            Self::Invalid(_) => None,
+        }
+    }
+
+    /// Never completes for a source that no other pod shares.
+    pub async fn until_wanted(&self) {
+        match self.pool() {
+            Some(pool) => pool.listeners.until_wanted().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn pool(&self) -> Option<&Arc<Pool>> {
+        if let Self::Leased { pool, .. } = self { Some(pool) } else { None }
+    }
+
+    /// The pod's own cap on a leased limit.
+    #[inline]
+    pub fn local_cap(&self) -> Option<&LocalCap> {
+        if let Self::Leased { local_cap, .. } = self { local_cap.as_deref() } else { None }
+    }
+
+    pub(super) fn permits(&self) -> Result<&dyn Permits, Refusal> {
+        match self {
+            Self::Leased { pool, .. } => Ok(&**pool),
+            Self::Local(cap) => Ok(&**cap),
+            Self::Invalid(refusal) => Err(*refusal),
+        }
+    }
+
+    pub(super) fn give_back_local(&self, ticket: Option<Ticket>) {
+        if let Some(ticket) = ticket
+            && let Some(cap) = self.local_cap()
+        {
+            cap.give_back(ticket);
+        }
+    }
+}
+
+impl Tickets {
+    pub(super) fn new(permit: Ticket, local: Option<Ticket>) -> Self {
+        Self { permit, local: local.and_then(Ticket::into_held) }
+    }
+
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        self.permit.is_timed()
+    }
+
+    #[inline]
+    pub fn call_id(&self) -> CallId {
+        self.permit.call_id()
+    }
+}

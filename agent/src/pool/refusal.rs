@@ -1,0 +1,33 @@
+//! Why a call gets no permit.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    Full,
+    QueueFull,
+    WaitTimeout,
+    Deadline,
+    NoLease,
+    UnknownLimit,
+    UnknownClass,
+    InvalidKey,
+    Unauthorized,
+    ShuttingDown,
+    NoAnswer,
+}
+
+impl Refusal {
+    /// In the order of their discriminants, so that one can be kept in an atomic.
+    pub const ALL: [Self; 11] = [
+        Self::Full,
+        Self::QueueFull,
+        Self::WaitTimeout,
+        Self::Deadline,
+        Self::NoLease,
+        Self::UnknownLimit,
+        Self::UnknownClass,
+        Self::InvalidKey,
+        Self::Unauthorized,
+        Self::ShuttingDown,
+        Self::NoAnswer,
+    ];
+}

@@ -1,0 +1,123 @@
+//! What a caller has while it waits and while it runs, and what it can take permits from.
+
+use std::{task::Waker, time::Duration};
+
+use fleetcap_proto::{Moment, timing::DEFAULT_BORROW_WAIT};
+
+use super::{CallId, Generation, Refusal, observer::Shadow, queue::Place, semaphore::Held};
+
+/// However near the leader is, an answer is given this long.
+pub(super) const MIN_ANSWER_WAIT: Duration = Duration::from_millis(50);
+
+/// The right to one call. Releasing it uses it up.
+#[derive(Debug)]
+#[must_use = "its permit is held until it is released"]
+pub struct Ticket {
+    pub(super) basis: Basis,
+    pub(super) generation: Generation,
+    pub(super) timed_from: Option<Moment>,
+}
+
+#[derive(Debug)]
+pub enum Basis {
+    Permit(Held),
+    /// Only `observe` let it through.
+    Observed(Option<Box<Shadow>>),
+}
+
+/// A caller in line. Polling it to its end, or leaving, uses it up.
+#[derive(Debug)]
+#[must_use]
+pub struct Waiter {
+    pub place: Place,
+    pub(super) since: Moment,
+    pub(super) waits: Waits,
+    /// Its time in the queue is up. It waits until then only to hear whether a permit is already on its way.
+    pub(super) overdue_until: Option<Moment>,
+    pub(super) generation: Generation,
+}
+
+pub enum Turn {
+    Waiting(Waiter),
+    Served(Ticket),
+    Refused(Refusal),
+}
+
+/// How long a caller is willing to wait.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Waits {
+    /// `None` leaves it to the leader's round trip.
+    pub borrow_wait: Option<Duration>,
+    pub queue_limit: usize,
+    pub max_wait: Duration,
+}
+
+/// The slow path, which is the same for a leased pool and a local cap.
+pub trait Permits {
+    /// Takes a permit without waiting, or lets the call through without one if it may.
+    fn take(&self, now: Moment, waits: Waits) -> Result<Ticket, Refusal>;
+
+    /// Joins the line, as a queued caller if the queue has room.
+    fn wait(&self, now: Moment, waits: Waits) -> Result<Waiter, Refusal>;
+
+    fn poll(&self, waiter: Waiter, now: Moment, waker: &Waker) -> Turn;
+
+    /// For a queued waiter whose time is up. It may make it overdue, with a little more time.
+    fn ask_once_more(&self, waiter: &mut Waiter, now: Moment);
+
+    /// A permit that had just arrived for the waiter goes to the next in line.
+    fn leave(&self, waiter: Waiter);
+
+    /// Releases a ticket whose call was never made.
+    fn give_back(&self, ticket: Ticket);
+
+    /// Lets a call through with no permit, if the limit only observes or the outage cap has room.
+    fn admit_without_permit(&self, now: Moment, waits: Waits) -> Option<Ticket>;
+}
+
+impl Ticket {
+    pub(crate) fn into_held(self) -> Option<Held> {
+        if let Basis::Permit(held) = self.basis { Some(held) } else { None }
+    }
+
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        self.timed_from.is_some()
+    }
+
+    #[inline]
+    pub fn call_id(&self) -> CallId {
+        let number = if let Basis::Permit(held) = &self.basis { Some(held.number) } else { None };
+        CallId { generation: self.generation, number }
+    }
+}
+
+impl Waiter {
+    pub(super) fn new(place: Place, now: Moment, waits: Waits, generation: Generation) -> Self {
+        Self { place, since: now, waits, overdue_until: None, generation }
+    }
+
+    /// When it should give up.
+    pub fn until(&self) -> Moment {
+        self.overdue_until.unwrap_or(self.since + self.waits.longest(self.place.queued))
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.overdue_until.is_some()
+    }
+}
+
+impl Waits {
+    /// For a call that only tries.
+    pub const NONE: Self =
+        Self { borrow_wait: Some(Duration::ZERO), queue_limit: 0, max_wait: Duration::ZERO };
+
+    pub(super) fn longest(&self, queued: bool) -> Duration {
+        if queued { self.max_wait } else { self.borrow_wait.unwrap_or(DEFAULT_BORROW_WAIT) }
+    }
+
+    /// Even a call that may hardly queue at all has time to borrow.
+    pub(super) fn least_in_queue(&self) -> Duration {
+        self.borrow_wait.unwrap_or(MIN_ANSWER_WAIT)
+    }
+}
