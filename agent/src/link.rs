@@ -3,10 +3,11 @@
 use std::{error::Error, future::pending, pin::Pin, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    Address, Credentials, LimitName, Resolver,
+    LimitName,
     bounds::MAX_SLOTS_PER_AGENT,
     v1::{Hello, HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
+use fleetcap_transport::{Address, Channel, Credentials, Resolver, describe};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
@@ -16,13 +17,13 @@ use tonic::{Code, Status, Streaming};
 
 use crate::{
     clock::{Clock, SystemClock},
-    pool::{Gate, Pool},
+    pool::{Pool, PoolGroup},
     protocol::{Action, Agent, Config},
 };
 
 /// Room for an answer from each of the most slots that an agent may have, and then some.
 const MAX_UNSENT: usize = 2 * MAX_SLOTS_PER_AGENT;
-const MAX_RINGS_PER_TURN: usize = 64;
+const MAX_NOTIFICATIONS_PER_TURN: usize = 64;
 
 type Failure = Box<dyn Error + Send + Sync>;
 type Dialled = Result<(Stream, Hello), Failure>;
@@ -31,11 +32,12 @@ type Dialled = Result<(Stream, Hello), Failure>;
 pub struct Handle {
     /// Bounded by the number of limits that an agent may use.
     commands: mpsc::UnboundedSender<Command>,
-    bell: mpsc::Sender<Arc<Pool>>,
+    notify: mpsc::Sender<Arc<Pool>>,
 }
 
 enum Command {
-    AddLimit(LimitName, Arc<Gate>),
+    AddLimit(LimitName, Arc<PoolGroup>),
+    RemoveLimit(LimitName),
     ShutDown,
 }
 
@@ -43,7 +45,7 @@ enum Command {
 pub struct Link {
     agent: Agent,
     commands: mpsc::UnboundedReceiver<Command>,
-    rings: mpsc::Receiver<Arc<Pool>>,
+    notifications: mpsc::Receiver<Arc<Pool>>,
     servers: Vec<Resolver>,
     credentials: Credentials,
     /// Picks the server, and then which of its addresses, so that both take turns.
@@ -51,6 +53,8 @@ pub struct Link {
     /// The term whose leader was dialled directly without success so far.
     tried_directly: Option<u64>,
     connection: Connection,
+    /// To a node that relayed the last stream and then ended it. It is alive, and soon knows the next leader.
+    relay: Option<Channel>,
 }
 
 enum Connection {
@@ -60,6 +64,8 @@ enum Connection {
 }
 
 struct Stream {
+    /// Set if the node relays it.
+    relay: Option<Channel>,
     outgoing: mpsc::Sender<HoldRequest>,
     incoming: Streaming<HoldResponse>,
 }
@@ -70,12 +76,18 @@ enum Arrival {
 }
 
 impl Handle {
-    /// Makes a gate, and has the link keep a lease for it.
-    pub fn add_limit(&self, limit: LimitName) -> Arc<Gate> {
-        let bell = self.bell.clone();
-        let gate = Gate::new(limit.as_str(), move |pool| bell.try_send(pool).is_ok());
-        self.command(Command::AddLimit(limit, gate.clone()));
-        gate
+    /// Makes a group, and has the link keep a lease for it.
+    pub fn add_limit(&self, limit: LimitName, outage_cap: u32) -> Arc<PoolGroup> {
+        let notify = self.notify.clone();
+        let group = PoolGroup::new(limit.as_str(), move |pool| notify.try_send(pool).is_ok());
+        group.outage.set_calls(outage_cap);
+        self.command(Command::AddLimit(limit, group.clone()));
+        group
+    }
+
+    /// The group must have no calls, and get no more.
+    pub fn remove_limit(&self, limit: LimitName) {
+        self.command(Command::RemoveLimit(limit));
     }
 
     pub fn shut_down(&self) {
@@ -91,7 +103,7 @@ impl Handle {
 impl Link {
     /// `servers` must not be empty.
     pub fn new(
-        servers: Vec<Address>,
+        mut servers: Vec<Address>,
         credentials: Credentials,
         pod: String,
         cancel_linger: Duration,
@@ -100,19 +112,22 @@ impl Link {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let agent = Agent::new(SystemClock.now(), Config { pod, cancel_linger, seed: high ^ low });
         let (sender, commands) = mpsc::unbounded_channel();
-        let (bell, rings) = mpsc::channel(MAX_SLOTS_PER_AGENT);
-        let handle = Handle { commands: sender, bell };
+        let (notify, notifications) = mpsc::channel(MAX_SLOTS_PER_AGENT);
+        let handle = Handle { commands: sender, notify };
+        // In an order of its own, so that a lost node's agents do not all go to the same other one.
+        fastrand::Rng::with_seed(high).shuffle(&mut servers);
         let (servers, attempt) = (servers.into_iter().map(Resolver::new).collect(), usize::from(low as u16));
         (
             Self {
                 agent,
                 commands,
-                rings,
+                notifications,
                 servers,
                 credentials,
                 attempt,
                 tried_directly: None,
                 connection: Connection::None,
+                relay: None,
             },
             handle,
         )
@@ -121,7 +136,7 @@ impl Link {
     /// Ends when a shutdown is complete.
     pub async fn run(mut self) {
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
-        let (mut abandoned, mut rung) = (false, Vec::new());
+        let (mut abandoned, mut notified) = (false, Vec::new());
         loop {
             let now = SystemClock.now();
             self.agent.act(now);
@@ -138,13 +153,13 @@ impl Link {
                     self.obey(command.unwrap_or(Command::ShutDown));
                 }
                 arrival = self.connection.next() => self.receive(arrival),
-                1.. = self.rings.recv_many(&mut rung, MAX_RINGS_PER_TURN) => {
-                    // A limit that was added before its pool rang may have arrived since commands were polled.
+                1.. = self.notifications.recv_many(&mut notified, MAX_NOTIFICATIONS_PER_TURN) => {
+                    // A limit that was added before its pool asked for attention may have arrived since commands were polled.
                     while let Ok(command) = self.commands.try_recv() {
                         self.obey(command);
                     }
                     let now = SystemClock.now();
-                    rung.drain(..).for_each(|pool| self.agent.handle_rung(now, pool));
+                    notified.drain(..).for_each(|pool| self.agent.handle_notified(now, pool));
                 }
                 () = &mut timer => {}
             }
@@ -153,7 +168,8 @@ impl Link {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::AddLimit(limit, gate) => self.agent.add_limit(SystemClock.now(), limit, gate),
+            Command::AddLimit(limit, group) => self.agent.add_limit(SystemClock.now(), limit, group),
+            Command::RemoveLimit(limit) => self.agent.remove_limit(&limit),
             Command::ShutDown => self.agent.shut_down(SystemClock.now()),
         }
     }
@@ -164,14 +180,12 @@ impl Link {
             Ok(Arrival::Greeted(stream, hello)) => {
                 // Skipping the relay halves a borrow's delay, but only addresses that the user gave are dialled.
                 let leader =
-                    self.servers.iter().find(|server| server.address.as_str() == hello.leader_address);
+                    self.servers.iter().position(|server| server.address.as_str() == hello.leader_address);
                 if let Some(leader) = leader.filter(|_| self.tried_directly != Some(hello.term)) {
                     self.tried_directly = Some(hello.term);
-                    self.connection = Connection::Dialling(Box::pin(dial(
-                        leader.clone(),
-                        self.credentials.clone(),
-                        self.attempt,
-                    )));
+                    // The next attempt then goes to another node, as it must if this one is stopping.
+                    self.attempt = (self.attempt / self.servers.len() + 1) * self.servers.len() + leader;
+                    self.dial();
                     return;
                 }
                 if hello.leader_address.is_empty() {
@@ -186,24 +200,35 @@ impl Link {
                 Some(status) if matches!(status.code(), Code::Unauthenticated | Code::PermissionDenied) => {
                     self.agent.handle_denied(now, status.message())
                 }
-                _ => self.agent.handle_disconnected(now, &describe(&*failure)),
+                status => {
+                    // Only a status made by the transport has a source.
+                    if let Connection::Open(stream) = &mut self.connection
+                        && status.is_some_and(|status| status.source().is_none())
+                    {
+                        self.relay = stream.relay.take();
+                    }
+                    self.agent.handle_disconnected(now, &describe(&*failure))
+                }
             },
         }
+    }
+
+    fn dial(&mut self) {
+        let (round, server) = (self.attempt / self.servers.len(), self.attempt % self.servers.len());
+        let dialling = dial(self.servers[server].clone(), self.credentials.clone(), round);
+        self.connection = Connection::Dialling(Box::pin(dialling));
     }
 
     fn carry_out_actions(&mut self) {
         while let Some(action) = self.agent.poll_action() {
             match action {
-                Action::Dial => {
-                    self.attempt += 1;
-                    let (round, server) =
-                        (self.attempt / self.servers.len(), self.attempt % self.servers.len());
-                    self.connection = Connection::Dialling(Box::pin(dial(
-                        self.servers[server].clone(),
-                        self.credentials.clone(),
-                        round,
-                    )));
-                }
+                Action::Dial => match self.relay.take() {
+                    Some(relay) => self.connection = Connection::Dialling(Box::pin(open_stream(relay))),
+                    None => {
+                        self.attempt += 1;
+                        self.dial();
+                    }
+                },
                 Action::HangUp => self.connection = Connection::None,
                 Action::Send(message) => {
                     // Skipping a message would break the count, so the stream goes with it.
@@ -241,18 +266,17 @@ impl Stream {
 }
 
 async fn dial(server: Resolver, credentials: Credentials, round: usize) -> Dialled {
-    let mut client =
-        LeaseServiceClient::new(credentials.channel(server.endpoint(round).await?, &server.address));
-    let (outgoing, unsent) = mpsc::channel(MAX_UNSENT);
-    let incoming = client.hold(ReceiverStream::new(unsent)).await?.into_inner();
-    let mut stream = Stream { outgoing, incoming };
-    match stream.next().await? {
-        Some(ToAgent::Hello(hello)) => Ok((stream, hello)),
-        _ => Err("the node did not begin with Hello".into()),
-    }
+    open_stream(credentials.channel(server.endpoint(round).await?, &server.address)).await
 }
 
-/// The innermost cause is the one that says "connection refused".
-fn describe(failure: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(failure), |error| (*error).source()).last().unwrap_or(failure).to_string()
+async fn open_stream(channel: Channel) -> Dialled {
+    let (outgoing, unsent) = mpsc::channel(MAX_UNSENT);
+    let incoming =
+        LeaseServiceClient::new(channel.clone()).hold(ReceiverStream::new(unsent)).await?.into_inner();
+    let mut stream = Stream { relay: None, outgoing, incoming };
+    let Some(ToAgent::Hello(hello)) = stream.next().await? else {
+        return Err("the node did not begin with Hello".into());
+    };
+    stream.relay = (!hello.leader_address.is_empty()).then_some(channel);
+    Ok((stream, hello))
 }

@@ -3,29 +3,31 @@
 //! It has no I/O or clock. Feed it with the `handle_*` methods, call [`Agent::act`] after each input and at
 //! [`Agent::next_timeout`], and carry out its actions in order.
 
+mod balance;
+mod claim;
 mod demand;
-mod interest;
 mod lease;
+mod limit_session;
+mod outage;
 mod outbox;
-mod session;
 mod slot;
 mod slots;
-mod trade;
+mod stream;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    AgentId, LeaseId, LimitName, Moment, SlotId,
+    AgentId, Dialect, LeaseId, LimitName, Moment, SlotId,
     bounds::{MAX_LEASES_PER_AGENT, MAX_SLOTS_PER_AGENT},
-    v1::{ToAgent, ToLeader},
+    v1::{Close, ToAgent, ToLeader},
 };
 
-use interest::Interest;
+use limit_session::{Ending, LimitSession};
 use outbox::Outbox;
-use session::Session;
 use slot::Slot;
+use stream::StreamState;
 
-use crate::pool::{Gate, Pool};
+use crate::pool::{Pool, PoolGroup};
 
 const BUSY_SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,7 +36,7 @@ const SAMPLE_INTERVAL_PER_SLOT: Duration = Duration::from_micros(100);
 /// Leaves room for slots that have no key, which are never closed.
 const MAX_SLOTS_FOR_KEYS: usize = 30_000;
 /// How long a drained agent tries to close its leases before it leaves them to expire.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Config {
     pub pod: String,
@@ -53,16 +55,22 @@ pub struct Agent {
     /// The highest seen.
     term: u64,
     epoch: u64,
-    session: Session,
+    stream: StreamState,
+    /// Of the present stream, or the last.
+    dialect: Dialect,
     /// Streams lost since a renewal was last answered.
     failures: u32,
     /// Whether one of those was for its credentials.
     denied: bool,
+    /// As the last renewal said.
+    fleet_size: u32,
 
-    interests: BTreeMap<LimitName, Interest>,
+    sessions: BTreeMap<LimitName, LimitSession>,
     limits_by_lease: BTreeMap<LeaseId, LimitName>,
+    /// The leases of removed limits, whose end the present stream has yet to confirm. It would refuse another on each.
+    closing: BTreeMap<LeaseId, LimitName>,
     sampled_at: Moment,
-    /// Whether any pool has rung since the last sample, or had calls or demand at it.
+    /// Whether any pool has asked for attention since the last sample, or had calls or demand at it.
     busy: bool,
     leaving: bool,
     /// Set when the last call of a leaving agent has ended.
@@ -72,7 +80,7 @@ pub struct Agent {
 
 #[derive(Debug)]
 pub enum Action {
-    /// Open a stream, to another node than last time if there is one.
+    /// Open a stream. It should go to another node than last time, unless that one only relayed.
     Dial,
     Send(ToLeader),
     /// Drop the stream or the attempt at one. Nothing more may be passed in from it.
@@ -90,11 +98,14 @@ impl Agent {
             cluster_id: None,
             term: 0,
             epoch: 0,
-            session: Session::Down { dial_at: now },
+            stream: StreamState::Down { dial_at: now },
+            dialect: Dialect::First,
             failures: 0,
             denied: false,
-            interests: BTreeMap::new(),
+            fleet_size: 0,
+            sessions: BTreeMap::new(),
             limits_by_lease: BTreeMap::new(),
+            closing: BTreeMap::new(),
             sampled_at: now,
             busy: false,
             leaving: false,
@@ -103,35 +114,53 @@ impl Agent {
         }
     }
 
-    /// Keeps a lease on `limit` for the pools behind `gate` from now on.
-    pub fn add_limit(&mut self, now: Moment, limit: LimitName, gate: Arc<Gate>) {
-        self.interests.insert(limit.clone(), Interest::new(now, limit, gate));
+    /// Keeps a lease on `limit` for the pools behind `group` from now on.
+    pub fn add_limit(&mut self, now: Moment, limit: LimitName, group: Arc<PoolGroup>) {
+        let mut session = LimitSession::new(now, limit.clone(), group, self.dialect);
+        if self.closing.values().any(|closing| *closing == limit) {
+            session.open_at(Moment::NEVER);
+        }
+        self.sessions.insert(limit, session);
+        self.hurry(now);
     }
 
-    /// Takes a pool whose bell has rung.
-    pub fn handle_rung(&mut self, now: Moment, pool: Arc<Pool>) {
-        pool.answer_bell();
+    /// Ends the lease on a limit that has no calls. With no stream, it is left to expire.
+    pub fn remove_limit(&mut self, limit: &LimitName) {
+        let Some(mut session) = self.sessions.remove(limit) else { return };
+        session.slots.stop_admitting();
+        let Some(lease) = session.lease else { return };
+        self.limits_by_lease.remove(&lease.id);
+        if self.is_attached() {
+            self.closing.insert(lease.id, limit.clone());
+            self.out.send(ToLeader::Close(Close { lease_id: lease.id.0 }));
+        }
+    }
+
+    /// Takes a pool that needs attention.
+    pub fn handle_notified(&mut self, now: Moment, pool: Arc<Pool>) {
+        pool.take_notification();
         self.busy = true;
-        let most = if pool.name().has_key() {
-            MAX_SLOTS_FOR_KEYS
-        } else {
-            MAX_SLOTS_PER_AGENT - MAX_LEASES_PER_AGENT
-        };
+        self.hurry(now);
+        let most =
+            if pool.name.has_key() { MAX_SLOTS_FOR_KEYS } else { MAX_SLOTS_PER_AGENT - MAX_LEASES_PER_AGENT };
         let has_room = self.slot_count() < most;
-        if let Some(interest) = self.interests.get_mut(&**pool.gate().limit()) {
-            interest.slots.handle_rung(now, pool, has_room);
+        // It may be from before its limit was removed and added again.
+        let session = self.sessions.get_mut(&*pool.group.limit);
+        if let Some(session) = session.filter(|session| Arc::ptr_eq(&session.group, &pool.group)) {
+            session.slots.handle_notified(now, pool, has_room);
         }
     }
 
     /// Stops admitting, returns permits as calls end, and then closes the leases.
     pub fn shut_down(&mut self, now: Moment) {
         self.leaving = true;
+        self.hurry(now);
         self.keep_time(now);
-        self.interests.values_mut().for_each(|interest| interest.slots.stop_admitting());
+        self.sessions.values_mut().for_each(|session| session.slots.stop_admitting());
     }
 
     pub fn handle_disconnected(&mut self, now: Moment, cause: &str) {
-        self.hang_up(now, cause);
+        self.lose_stream(now, cause);
     }
 
     /// A node turned the agent's credentials down. Leases last until their deadlines, and it keeps trying.
@@ -139,41 +168,42 @@ impl Agent {
         if !std::mem::replace(&mut self.denied, true) {
             tracing::error!(cause, "the control plane does not accept this client's credentials");
         }
-        self.interests.values_mut().for_each(Interest::handle_denied);
+        self.sessions.values_mut().for_each(LimitSession::handle_denied);
         self.hang_up(now, cause);
     }
 
     pub fn handle_message(&mut self, now: Moment, message: ToAgent) {
         // Calls that were due to be told of a lost lease are told, even if this message revives it.
         self.keep_time(now);
-        match (&self.session, message) {
-            (Session::Dialling { .. }, ToAgent::Hello(hello)) => self.handle_hello(now, &hello),
-            (Session::Attached { .. }, message) => drop(self.handle_attached(now, message)),
+        match (&self.stream, message) {
+            (StreamState::Dialling { .. }, ToAgent::Hello(hello)) => self.handle_hello(now, &hello),
+            (StreamState::Attached { .. }, message) => drop(self.handle_attached(now, message)),
             _ => self.hang_up(now, "the node did not begin with Hello"),
         }
     }
 
     pub fn act(&mut self, now: Moment) {
         self.keep_time(now);
-        self.tend_session(now);
+        self.tend_stream(now);
         let attached = self.is_attached();
         let elapsed =
             (now >= self.sample_at()).then(|| now.since(std::mem::replace(&mut self.sampled_at, now)));
-        for interest in self.interests.values_mut() {
+        for session in self.sessions.values_mut() {
             if let Some(elapsed) = elapsed {
-                interest.sample(now, elapsed);
+                session.sample(now, elapsed);
             }
+            session.group.serve_in_outage(now);
             if attached {
-                interest.act(now, self.leaving, &mut self.out);
+                session.act(now, self.leaving, &mut self.out);
             } else {
-                interest.slots.forget_closed();
+                session.slots.forget_closed();
             }
         }
         if elapsed.is_some() {
-            self.busy = self.interests.values().flat_map(|interest| interest.slots.iter()).any(Slot::is_busy);
+            self.busy = self.sessions.values().flat_map(|session| session.slots.iter()).any(Slot::is_busy);
         }
-        if self.leaving && !self.interests.values().any(Interest::has_calls) {
-            self.give_up_at.get_or_insert(now + CLOSE_PATIENCE);
+        if self.leaving && !self.sessions.values().any(LimitSession::has_calls) {
+            self.give_up_at.get_or_insert(now + CLOSE_TIMEOUT);
         }
     }
 
@@ -182,17 +212,17 @@ impl Agent {
     }
 
     pub fn next_timeout(&self) -> Moment {
-        let own = self.session_timeout().min(self.sample_at()).min(self.give_up_at.unwrap_or(Moment::NEVER));
-        let interests = self.interests.values();
-        interests
-            .map(|interest| interest.next_timeout(self.is_attached(), self.leaving, &self.out))
+        let own = self.stream_timeout().min(self.sample_at()).min(self.give_up_at.unwrap_or(Moment::NEVER));
+        let sessions = self.sessions.values();
+        sessions
+            .map(|session| session.next_timeout(self.is_attached(), self.leaving, &self.out))
             .fold(own, Moment::min)
     }
 
     /// Whether a shutdown is complete.
     pub fn has_left(&self, now: Moment) -> bool {
         let closed =
-            || self.interests.values().all(|interest| interest.lease.is_none() && interest.opening.is_none());
+            || self.sessions.values().all(|session| session.lease.is_none() && session.opening.is_none());
         self.give_up_at.is_some_and(|give_up_at| now >= give_up_at || closed())
     }
 
@@ -202,46 +232,56 @@ impl Agent {
         match message {
             ToAgent::Hello(_) => self.hang_up(now, "the node said Hello twice"),
             ToAgent::Opened(opened) => {
-                let interest = self.interests.get_mut(opened.limit.as_str())?;
-                let id = interest.handle_opened(now, opened.terms?, self.cancel_linger)?;
-                self.limits_by_lease.insert(id, interest.limit.clone());
-                self.renew_by(now + self.renew_interval());
+                let session = self.sessions.get_mut(opened.limit.as_str())?;
+                let id = session.handle_opened(now, opened.terms?, self.cancel_linger)?;
+                session.slots.permits_are_scarce = opened.permits_are_scarce;
+                self.limits_by_lease.insert(id, session.limit.clone());
+                // A renewal tells the leader of the outage cap.
+                let has_news = session.group.outage.calls() > 0;
+                self.renew_by(if has_news { now } else { now + self.renew_interval() });
             }
             ToAgent::OpenRefused(refusal) => {
-                self.interests.get_mut(refusal.limit.as_str())?.handle_open_refused(now, &refusal);
+                self.sessions.get_mut(refusal.limit.as_str())?.handle_open_refused(now, &refusal);
             }
-            ToAgent::Renewed(renewed) => self.handle_renewed(renewed),
+            ToAgent::Renewed(renewed) => self.handle_renewed(now, renewed),
             ToAgent::RenewNow(_) => self.renew_by(now),
             ToAgent::Expired(expired) => {
+                if let Some(limit) = self.closing.remove(&LeaseId(expired.lease_id)) {
+                    self.sessions.get_mut(&limit)?.open_at(now);
+                }
                 let limit = self.limits_by_lease.remove(&LeaseId(expired.lease_id))?;
-                self.interests.get_mut(&limit)?.drop_lease(expired.forced);
+                self.sessions.get_mut(&limit)?.drop_lease(if expired.forced {
+                    Ending::Forced
+                } else {
+                    Ending::Expired
+                });
             }
             ToAgent::Grant(grant) => {
-                let interest = self.interest_mut(grant.lease_id)?;
-                let draining = leaving || interest.lease.as_ref()?.closing;
-                interest.slots.edit(SlotId(grant.slot), |slot| {
-                    slot.trade.handle_grant(now, &grant, &slot.pool, draining)
+                let session = self.session_mut(grant.lease_id)?;
+                let draining = !session.may_use_permits(leaving);
+                session.slots.edit(SlotId(grant.slot), |slot| {
+                    slot.balance.handle_grant(now, &grant, &slot.pool, draining)
                 });
-                interest.end_start();
+                session.end_start();
             }
             ToAgent::Saturated(saturated) => {
-                let interest = self.interest_mut(saturated.lease_id)?;
-                interest.slots.edit(SlotId(saturated.slot), |slot| {
-                    slot.trade.handle_saturated(now, &saturated, &slot.pool)
+                let session = self.session_mut(saturated.lease_id)?;
+                session.slots.edit(SlotId(saturated.slot), |slot| {
+                    slot.balance.handle_saturated(now, &saturated, &slot.pool)
                 });
-                interest.end_start();
+                session.end_start();
             }
             ToAgent::Advice(advice) => {
-                let slots = &mut self.interest_mut(advice.lease_id)?.slots;
-                slots.edit(SlotId(advice.slot), |slot| {
-                    slot.trade.handle_advice(now, advice.keep_idle, &slot.pool)
-                })?;
+                let slots = &mut self.session_mut(advice.lease_id)?.slots;
+                slots
+                    .edit(SlotId(advice.slot), |slot| slot.balance.handle_advice(now, &advice, &slot.pool))?;
             }
             ToAgent::Recall(recall) => {
                 let slots =
-                    &mut self.interests.get_mut(self.limits_by_lease.get(&LeaseId(recall.lease_id))?)?.slots;
+                    &mut self.sessions.get_mut(self.limits_by_lease.get(&LeaseId(recall.lease_id))?)?.slots;
                 slots.edit(SlotId(recall.slot), |slot| {
-                    slot.trade.handle_recall(&recall, &slot.pool, &mut self.out)
+                    slot.note_told(recall.wanted);
+                    slot.balance.handle_recall(now, &recall, &slot.pool, &mut self.out)
                 })?;
             }
         }
@@ -250,11 +290,11 @@ impl Agent {
 
     fn keep_time(&mut self, now: Moment) {
         self.out.keep_time(now);
-        self.interests.values_mut().for_each(|interest| interest.keep_time(now, self.leaving));
+        self.sessions.values_mut().for_each(|session| session.keep_time(now, self.leaving));
     }
 
     fn is_attached(&self) -> bool {
-        matches!(self.session, Session::Attached { .. })
+        matches!(self.stream, StreamState::Attached { .. })
     }
 
     fn sample_at(&self) -> Moment {
@@ -263,10 +303,10 @@ impl Agent {
     }
 
     fn slot_count(&self) -> usize {
-        self.interests.values().map(|interest| interest.slots.len()).sum()
+        self.sessions.values().map(|session| session.slots.len()).sum()
     }
 
-    fn interest_mut(&mut self, lease_id: u64) -> Option<&mut Interest> {
-        self.interests.get_mut(self.limits_by_lease.get(&LeaseId(lease_id))?)
+    fn session_mut(&mut self, lease_id: u64) -> Option<&mut LimitSession> {
+        self.sessions.get_mut(self.limits_by_lease.get(&LeaseId(lease_id))?)
     }
 }

@@ -1,4 +1,4 @@
-//! All of one limit's slots: opened when a pool rings, tended when due, and closed when a key falls idle.
+//! All of one limit's slots: opened when a pool asks, tended when due, and closed when a key falls idle.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,26 +8,35 @@ use std::{
 };
 
 use fleetcap_proto::{
-    Account, LeaseId, Moment, SlotId, SlotName,
+    Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
+    bounds::{MAX_CLASS_NAMES, MAX_CLASSES},
     v1::{Calls, CloseSlot, Holding, ToLeader},
 };
 
-use super::{Outbox, slot::Slot};
-use crate::pool::Pool;
+use super::{
+    Outbox,
+    slot::{News, Slot},
+};
+use crate::pool::{Pool, Refusal};
 
 /// How many slots are looked at to find an idle one, when there is no room for another.
 const EVICTION_TRIES: usize = 16;
+const FEW_CALLS: u32 = 4;
 
 pub struct Slots {
     /// The present lease, or the last.
     lease: LeaseId,
+    pub dialect: Dialect,
+    /// As the leader said when the lease was opened.
+    pub permits_are_scarce: bool,
     slots: BTreeMap<SlotId, Slot>,
     ids: BTreeMap<SlotName, SlotId>,
     last_id: u64,
     due: BTreeSet<(Moment, SlotId)>,
-    /// Slots that may need a report, or to be closed.
-    chores: BTreeSet<SlotId>,
-    last_chore: SlotId,
+    /// Slots that may need a report: now, and when the agent next speaks.
+    unreported: BTreeSet<SlotId>,
+    with_minor_news: BTreeSet<SlotId>,
+    last_reported: SlotId,
     last_evicted: SlotId,
     /// Slots that the present stream has yet to be told are closed.
     closed: Vec<SlotId>,
@@ -36,16 +45,19 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn new(now: Moment, default: Arc<Pool>) -> Self {
+    pub fn new(now: Moment, default: Arc<Pool>, dialect: Dialect) -> Self {
         let lease = LeaseId(0);
         Self {
             lease,
-            ids: [(default.name().clone(), SlotId::DEFAULT)].into(),
-            slots: [(SlotId::DEFAULT, Slot::new(now, lease.default_account(), default))].into(),
+            dialect,
+            permits_are_scarce: false,
+            ids: [(default.name.clone(), SlotId::DEFAULT)].into(),
+            slots: [(SlotId::DEFAULT, Slot::new(now, lease.default_slot(), default, dialect))].into(),
             last_id: 0,
             due: BTreeSet::new(),
-            chores: BTreeSet::new(),
-            last_chore: SlotId::DEFAULT,
+            unreported: BTreeSet::new(),
+            with_minor_news: BTreeSet::new(),
+            last_reported: SlotId::DEFAULT,
             last_evicted: SlotId::DEFAULT,
             closed: Vec::new(),
             calls: BTreeMap::new(),
@@ -71,17 +83,17 @@ impl Slots {
         Some(())
     }
 
-    pub fn handle_rung(&mut self, now: Moment, pool: Arc<Pool>, has_room: bool) {
-        if let Some(&id) = self.ids.get(pool.name()) {
-            self.edit(id, |slot| slot.rung = true);
+    pub fn handle_notified(&mut self, now: Moment, pool: Arc<Pool>, has_room: bool) {
+        if let Some(&id) = self.ids.get(&pool.name) {
+            self.edit(id, |slot| slot.notified = true);
         } else if has_room || self.evict(now) {
-            let account = self.new_account();
-            self.ids.insert(pool.name().clone(), account.slot);
-            self.slots.insert(account.slot, Slot::new(now, account, pool));
-            self.schedule(account.slot, Moment::ZERO);
+            let slot_ref = self.new_slot_ref();
+            self.ids.insert(pool.name.clone(), slot_ref.slot);
+            self.slots.insert(slot_ref.slot, Slot::new(now, slot_ref, pool, self.dialect));
+            self.schedule(slot_ref.slot, Moment::ZERO);
         } else {
             // Nobody would ever serve those that are queued.
-            pool.refuse_all_waiters();
+            pool.semaphore.refuse_all(Refusal::Full);
         }
     }
 
@@ -90,22 +102,22 @@ impl Slots {
     /// The leader closes every slot that is not listed, so those get new numbers.
     pub fn restart(&mut self, lease: LeaseId, admitting: bool) -> Vec<Holding> {
         self.lease = lease;
-        (self.due, self.chores, self.closed) = Default::default();
+        (self.due, self.unreported, self.with_minor_news, self.closed) = Default::default();
         let mut holdings = Vec::new();
         for (id, mut slot) in std::mem::take(&mut self.slots) {
-            let listed = id == SlotId::DEFAULT || slot.trade.permits > 0;
-            let account = if listed { Account { lease, slot: id } } else { self.new_account() };
+            let listed = id == SlotId::DEFAULT || slot.balance.permits > 0;
+            let slot_ref = if listed { SlotRef { lease, slot: id } } else { self.new_slot_ref() };
             holdings.extend(listed.then_some(Holding {
                 lease_id: lease.0,
                 slot: id.0,
-                permits: slot.trade.permits,
+                permits: slot.balance.permits,
             }));
-            (slot.trade.account, slot.due, slot.rung) = (account, Moment::NEVER, true);
-            slot.restart(admitting);
-            self.ids.insert(slot.pool.name().clone(), account.slot);
-            self.slots.insert(account.slot, slot);
-            self.chores.insert(account.slot);
-            self.schedule(account.slot, Moment::ZERO);
+            (slot.balance.slot_ref, slot.due) = (slot_ref, Moment::NEVER);
+            slot.restart(self.dialect, admitting);
+            self.ids.insert(slot.pool.name.clone(), slot_ref.slot);
+            self.slots.insert(slot_ref.slot, slot);
+            self.unreported.insert(slot_ref.slot);
+            self.schedule(slot_ref.slot, Moment::ZERO);
         }
         holdings
     }
@@ -114,61 +126,79 @@ impl Slots {
         self.slots.values_mut().for_each(Slot::drop_permits);
     }
 
+    pub fn reuse_all(&mut self) {
+        self.slots.values_mut().for_each(|slot| slot.balance.reuse_all(&slot.pool));
+    }
+
     pub fn stop_admitting(&mut self) {
         for id in self.slots.keys().copied().collect::<Vec<_>>() {
-            self.edit(id, |slot| slot.pool.allow(0));
+            self.edit(id, |slot| slot.pool.semaphore.allow(0));
         }
     }
 
-    /// Estimates demand, and closes the slots of keys that have been idle for `patience`.
-    pub fn sample(&mut self, now: Moment, elapsed: Duration, patience: Duration) {
+    /// Estimates demand, and closes the passing slots that have been idle for `timeout`.
+    pub fn sample(&mut self, now: Moment, elapsed: Duration, timeout: Duration) {
         let (mut behind, mut idle) = (Vec::new(), Vec::new());
         for (&id, slot) in &mut self.slots {
             slot.sample(now, elapsed, calls_of(&mut self.calls, &slot.pool));
             slot.pool.expire_shadows(now);
-            if slot.pool.name().has_key() && now >= slot.used_at + patience {
+            if slot.is_passing() && now >= slot.used_at + timeout {
                 idle.push(id);
             }
-            behind.extend(slot.trade.is_behind(&slot.pool).then_some(id));
-            self.chores.extend(slot.needs_report().then_some(id));
+            if self.permits_are_scarce {
+                slot.give_up_unused_permit(now);
+            }
+            behind.extend(slot.balance.is_behind(&slot.pool).then_some(id));
+            match slot.news() {
+                News::None => {}
+                News::Minor => _ = self.with_minor_news.insert(id),
+                News::Urgent => _ = self.unreported.insert(id),
+            }
         }
-        behind.into_iter().for_each(|id| _ = self.edit(id, |slot| slot.rung = true));
+        behind.into_iter().for_each(|id| _ = self.edit(id, |slot| slot.notified = true));
         idle.into_iter().for_each(|id| _ = self.close_if_idle(now, id));
     }
 
     /// Says whatever needs saying on an attached stream, as far as the agent's allowance goes.
     pub fn act(&mut self, now: Moment, leaving: bool, out: &mut Outbox) {
         // Closes come first, or the leader would see more slots than an agent may have.
-        while let Some(id) = self.closed.pop_if(|_| now >= out.may_trade_at()) {
+        while let Some(id) = self.closed.pop_if(|_| now >= out.may_move_permits_at()) {
             out.send(ToLeader::CloseSlot(CloseSlot { lease_id: self.lease.0, slot: id.0 }));
         }
         if !self.closed.is_empty() {
             return;
         }
-        while let Some(&(_, id)) = self.due.first().filter(|(at, _)| now >= out.may_trade_at().max(*at)) {
+        while let Some(&(_, id)) =
+            self.due.first().filter(|(at, _)| now >= out.may_move_permits_at().max(*at))
+        {
             let slot = self.slots.get_mut(&id).expect("a closed slot is never due");
-            let shadows_due = slot.pool.expire_shadows(now);
-            slot.trade.act(now, std::mem::take(&mut slot.rung), &slot.pool, out);
-            let next = slot.trade.next_timeout().min(shadows_due).max(now + Duration::from_nanos(1));
+            let next = slot.act(now, leaving, out).max(now + Duration::from_nanos(1));
             self.schedule(id, next);
         }
-        while now >= out.may_do_chores_at() {
+        if out.is_speaking() {
+            self.unreported.extend(std::mem::take(&mut self.with_minor_news));
+        }
+        while now >= out.may_report_at() {
             // In turn, so that the slots with the lowest numbers cannot keep the rest from being reported.
-            let next = self.chores.range(self.last_chore..).chain(&self.chores).next().copied();
-            let Some(id) = next.and_then(|id| self.chores.take(&id)) else { return };
-            self.last_chore = id;
-            if let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.needs_report()) {
-                slot.report(leaving, out);
+            let next = self.unreported.range(self.last_reported..).chain(&self.unreported).next().copied();
+            let Some(id) = next.and_then(|id| self.unreported.take(&id)) else { return };
+            self.last_reported = id;
+            if let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.news() != News::None) {
+                slot.report(now, leaving, out);
             }
         }
     }
 
     pub fn next_timeout(&self, out: &Outbox) -> Moment {
         if !self.closed.is_empty() {
-            return out.may_trade_at();
+            return out.may_move_permits_at();
         }
-        let trade_at = self.due.first().map_or(Moment::NEVER, |(at, _)| out.may_trade_at().max(*at));
-        if self.chores.is_empty() { trade_at } else { trade_at.min(out.may_do_chores_at()) }
+        let move_at = self.due.first().map_or(Moment::NEVER, |(at, _)| out.may_move_permits_at().max(*at));
+        if self.unreported.is_empty() { move_at } else { move_at.min(out.may_report_at()) }
+    }
+
+    pub fn has_many_calls_untold(&self) -> bool {
+        self.calls.values().any(|calls| calls.admitted.max(calls.refused) > FEW_CALLS)
     }
 
     /// With no stream or no lease, there is nobody to tell.
@@ -176,9 +206,9 @@ impl Slots {
         self.closed.clear();
     }
 
-    fn new_account(&mut self) -> Account {
+    fn new_slot_ref(&mut self) -> SlotRef {
         self.last_id += 1;
-        Account::new(self.lease.0, self.last_id)
+        SlotRef::new(self.lease.0, self.last_id)
     }
 
     fn schedule(&mut self, id: SlotId, at: Moment) {
@@ -203,16 +233,17 @@ impl Slots {
     }
 
     fn close_if_idle(&mut self, now: Moment, id: SlotId) -> bool {
-        let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.pool.name().has_key()) else {
+        let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.is_passing()) else {
             return false;
         };
         if !slot.try_to_vacate() {
             return false;
         }
         slot.sample(now, Duration::MAX, calls_of(&mut self.calls, &slot.pool));
-        self.ids.remove(slot.pool.name());
+        self.ids.remove(&slot.pool.name);
         self.due.remove(&(slot.due, id));
-        self.chores.remove(&id);
+        self.unreported.remove(&id);
+        self.with_minor_news.remove(&id);
         self.slots.remove(&id);
         self.closed.push(id);
         true
@@ -220,5 +251,9 @@ impl Slots {
 }
 
 fn calls_of<'a>(by_class: &'a mut BTreeMap<String, Calls>, pool: &Pool) -> &'a mut Calls {
-    by_class.entry(pool.name().class.to_string()).or_default()
+    // The leader takes only so many names, of which a limit defines few. The others must leave room for those.
+    let class = &*pool.name.class;
+    let room = if pool.permits() > 0 { MAX_CLASS_NAMES } else { MAX_CLASS_NAMES - MAX_CLASSES };
+    let has_room = by_class.contains_key(class) || by_class.len() < room;
+    by_class.entry(if has_room { class } else { "" }.into()).or_default()
 }
