@@ -1,15 +1,16 @@
-//! Keeps each ceiling at about twice recent use, so that a usual borrow touches no disk.
+//! Keeps each ceiling a little above recent use.
+//!
+//! A borrow within the ceiling touches no disk. But if the pod and the leader die together, the whole ceiling is lost
+//! until the lease expires.
 
-use std::time::Duration;
+use fleetcap_proto::{Moment, SlotRef};
 
-use fleetcap_proto::{Account, Moment};
+use super::{
+    LedgerAccess,
+    tuning::{CEILING_WINDOW, IDLE_CEILING_WINDOWS},
+};
 
-use super::Desk;
-
-/// A ceiling falls one to two windows after the use that raised it.
-const WINDOW: Duration = Duration::from_secs(60);
-
-/// The most that a pod has recently held or asked for.
+/// The most that a slot has recently held or asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Peak {
     this_window: u32,
@@ -17,41 +18,65 @@ pub struct Peak {
     window_ends: Moment,
     /// A new leader has no history, so it lowers nothing during its first window.
     warm: bool,
+    /// How many windows in a row have had no use.
+    idle_windows: u32,
 }
 
 impl Peak {
     pub fn new(now: Moment, held: u32) -> Self {
-        Self { this_window: held, last_window: 0, window_ends: now + WINDOW, warm: false }
+        Self {
+            this_window: held,
+            last_window: 0,
+            window_ends: now + CEILING_WINDOW,
+            warm: false,
+            idle_windows: 0,
+        }
     }
 
     pub fn note(&mut self, permits: u32) {
         self.this_window = self.this_window.max(permits);
     }
 
-    pub fn is_due(&self, now: Moment) -> bool {
-        now >= self.window_ends
+    pub fn window_ends(&self) -> Moment {
+        self.window_ends
     }
 
-    /// Starts a new window, and lowers a ceiling that has been far too high for two of them.
-    pub fn roll(&mut self, now: Moment, account: Account, desk: &mut Desk) {
-        let wanted = with_slack(self.this_window.max(self.last_window));
-        if self.warm && desk.ledger().planned_ceiling(account) > wanted.saturating_mul(2) {
-            desk.propose_ceiling(account, wanted);
+    /// Starts a new window, and lowers a ceiling that has been too high for two of them.
+    pub fn roll(&mut self, now: Moment, slot: SlotRef, has_called: bool, access: &mut LedgerAccess) {
+        let idle_windows = if self.this_window > 0 { 0 } else { self.idle_windows.saturating_add(1) };
+        let is_expected_back = has_called && idle_windows < IDLE_CEILING_WINDOWS;
+        let wanted = with_slack(self.this_window.max(self.last_window)).max(is_expected_back.into());
+        // The margin keeps a steady load from writing to the log in every window.
+        if self.warm && access.ledger().planned_ceiling(slot) > with_slack(wanted) {
+            access.propose_ceiling(slot, wanted);
         }
-        let this_window = desk.ledger().count(account);
-        *self = Self { this_window, last_window: self.this_window, window_ends: now + WINDOW, warm: true };
+        let this_window = access.ledger().count(slot);
+        *self = Self {
+            this_window,
+            last_window: self.this_window,
+            window_ends: now + CEILING_WINDOW,
+            warm: true,
+            idle_windows,
+        };
     }
 }
 
 /// Starts raising a ceiling a little before `need` outgrows it.
-pub fn make_room(account: Account, need: u32, desk: &mut Desk) {
-    let planned = desk.ledger().planned_ceiling(account);
-    let raised = with_slack(need).min(desk.ledger().cap_for(account));
+pub fn make_room(slot: SlotRef, need: u32, access: &mut LedgerAccess) {
+    let planned = access.ledger().planned_ceiling(slot);
+    let raised = with_slack(need).min(access.ledger().cap_for(slot));
     if need > planned - planned / 8 && raised > planned {
-        desk.propose_ceiling(account, raised);
+        access.propose_ceiling(slot, raised);
     }
 }
 
+/// Whether a slot must wait for a higher ceiling before it can have another permit.
+pub fn is_in_the_way(slot: SlotRef, access: &LedgerAccess) -> bool {
+    access.ledger().room(slot) == 0 && access.ledger().planned_ceiling(slot) > access.ledger().count(slot)
+}
+
+/// Peaks vary by about their square root: 1 needs 1, 4 needs 6, and 100 needs 125.
 fn with_slack(permits: u32) -> u32 {
-    if permits == 0 { 0 } else { permits.saturating_mul(2).saturating_add(6) }
+    let variation = (2.0 * f64::from(permits).sqrt() - 2.0).ceil() as u32;
+    permits.saturating_add(variation.max(permits / 4))
 }

@@ -1,156 +1,115 @@
-//! What the roster keeps for each lane and each tier.
+//! A limit's slots, kept in order so that no message causes a scan of them all.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    ops::Add,
     sync::Arc,
 };
 
-use fleetcap_proto::{Account, Moment};
+use fleetcap_proto::{Moment, SlotName, SlotRef, words::Fairness};
 
 use super::{
-    pod::{Pod, Stage},
-    pressure::Pressure,
+    groups::{ClassGroup, KeyGroup, Load, list},
+    slot::SlotState,
 };
+use crate::ledger::Sums;
 
-/// Those that could be asked for an idle permit, by how far their holding is over their demand.
-pub type Lenders = BTreeSet<(Reverse<i64>, Account)>;
-
+/// Silent slots are left out of every order and sum.
 #[derive(Debug, Default)]
-pub struct Lane {
-    pub members: BTreeSet<Account>,
+pub struct SlotIndex {
+    slots: BTreeMap<SlotRef, SlotState>,
+    pub classes: BTreeMap<Arc<str>, ClassGroup>,
     pub load: Load,
-    /// Largest holding first, then whoever has held it longest.
-    pub holders: BTreeSet<(Reverse<u32>, Moment, Account)>,
-    pub lenders: Lenders,
-    /// Who gets a free permit: claimants, then the smallest holding, then the longest wait.
-    pub takers: BTreeSet<(bool, u32, Moment, Account)>,
-    pub hunting: BTreeSet<Account>,
-    /// Permits that hunting pods want.
-    pub hunted: u64,
-
-    /// Idle permits asked for on its behalf and not yet answered: by lender, and in all.
-    pub probes: BTreeMap<Account, u32>,
-    pub probing: u64,
-    /// Recalls that found nothing since one last found something.
-    pub failed_probes: u32,
-    /// For a class with a floor: how often its pods have all been asked in this hunt, and when that last ended.
-    pub rounds: u32,
-    pub round_began: Moment,
-    pub pressure: Pressure,
-    pub parked: bool,
+    fairness: Fairness,
+    pub timers: BTreeSet<(Moment, SlotRef)>,
+    /// Those whose tries have a next step.
+    pub trying: BTreeSet<SlotRef>,
+    /// The keys that something has happened to since the allocator last acted.
+    pub touched_keys: BTreeSet<Arc<str>>,
 }
 
-#[derive(Debug, Default)]
-pub struct Tier {
-    /// By key.
-    pub lanes: BTreeMap<Arc<str>, Lane>,
-    pub load: Load,
-    pub lenders: Lenders,
-    /// Its lanes, in the same orders as a lane's pods.
-    pub holders: BTreeSet<(Reverse<u64>, Moment, Arc<str>)>,
-    pub takers: BTreeSet<(bool, u64, Moment, Arc<str>)>,
-    pub pressure: Pressure,
-}
+impl SlotIndex {
+    pub fn get(&self, id: SlotRef) -> Option<&SlotState> {
+        self.slots.get(&id)
+    }
 
-/// Sums over some pods.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Load {
-    /// What they will have once their drains are over.
-    pub holding: u64,
-    pub owed: u64,
-    /// What is being drained for them.
-    pub claimed: u64,
-}
+    pub fn fairness(&self) -> Fairness {
+        self.fairness
+    }
 
-impl Load {
-    pub fn count(&mut self, pod: &Pod, present: bool) {
-        tally(&mut self.holding, pod.holding(), present);
-        tally(&mut self.owed, pod.owed, present);
-        if let Some(Stage::Claiming(permits)) = pod.stage() {
-            tally(&mut self.claimed, permits, present);
+    pub fn group(&self, name: &SlotName) -> Option<&KeyGroup> {
+        self.classes.get(&name.class)?.keys.get(&name.key)
+    }
+
+    /// One for each class in which the key is used, with that class.
+    pub fn groups_of_key(&self, key: &str) -> impl Iterator<Item = (&Arc<str>, &KeyGroup)> {
+        self.classes.iter().filter_map(move |(class, group)| Some((class, group.keys.get(key)?)))
+    }
+
+    /// Every key is touched, since its cap may have changed too.
+    pub fn configure(&mut self, fairness: Fairness) {
+        let all: Vec<_> = self.slots.keys().copied().collect();
+        all.iter().for_each(|id| self.update(*id, false));
+        self.fairness = fairness;
+        all.iter().for_each(|id| self.update(*id, true));
+    }
+
+    pub fn insert(&mut self, slot: SlotState) {
+        let id = slot.id;
+        self.remove(id);
+        let class = self.classes.entry(slot.name.class.clone()).or_default();
+        class.keys.entry(slot.name.key.clone()).or_default().slots += 1;
+        self.slots.insert(id, slot);
+        self.update(id, true);
+    }
+
+    pub fn remove(&mut self, id: SlotRef) -> Option<SlotState> {
+        self.update(id, false);
+        let slot = self.slots.remove(&id)?;
+        let class = self.classes.get_mut(&slot.name.class).expect("every slot has its class");
+        let group = class.keys.get_mut(&slot.name.key).expect("every slot has its key");
+        group.slots -= 1;
+        if group.slots == 0 {
+            class.keys.remove(&slot.name.key);
         }
-    }
-
-    /// What they will have once their claims are met too.
-    pub fn planned(self) -> u64 {
-        self.holding + self.claimed
-    }
-
-    /// How many more a sum that has `free` now could take, once all drains and claims are through.
-    pub fn room(self, free: u32) -> u64 {
-        (u64::from(free) + self.owed).saturating_sub(self.claimed)
-    }
-}
-
-impl Add for Load {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            holding: self.holding + other.holding,
-            owed: self.owed + other.owed,
-            claimed: self.claimed + other.claimed,
+        if class.keys.is_empty() {
+            self.classes.remove(&slot.name.class);
         }
+        Some(slot)
     }
-}
 
-impl Lane {
-    pub fn update(&mut self, account: Account, pod: &Pod, present: bool) {
-        let holding = pod.holding();
-        self.load.count(pod, present);
-        if holding > 0 {
-            list(&mut self.holders, (Reverse(holding), pod.holding_since, account), present);
-        }
-        let Some(ask) = pod.ask else { return };
-        match ask.stage {
-            Stage::Blocked | Stage::Passive => return,
-            Stage::Hunting => {
-                tally(&mut self.hunted, ask.want, present);
-                list(&mut self.hunting, account, present);
+    /// The only way to change a slot, so that the orders always agree with it.
+    pub fn edit<T>(&mut self, id: SlotRef, change: impl FnOnce(&mut SlotState) -> T) -> Option<T> {
+        self.update(id, false);
+        let outcome = self.slots.get_mut(&id).map(change);
+        self.update(id, true);
+        outcome
+    }
+
+    pub fn touch(&mut self, name: &SlotName) {
+        self.touched_keys.extend(name.has_key().then(|| name.key.clone()));
+    }
+
+    /// Takes a key that is at its cap out of its classes' lines, or puts it back.
+    pub fn check_key(&mut self, key: &Arc<str>, sums: &Sums) {
+        let is_at_cap = sums.free_in_key(key) == 0;
+        for class in self.classes.values_mut() {
+            if class.keys.get(key).is_some_and(|group| group.is_at_cap != is_at_cap) {
+                class.edit_key(key, |group| group.is_at_cap = is_at_cap);
             }
-            Stage::Claiming(_) | Stage::Standing => {}
         }
-        let unclaimed = !matches!(ask.stage, Stage::Claiming(_));
-        list(&mut self.takers, (unclaimed, holding, ask.since, account), present);
-    }
-}
-
-impl Tier {
-    /// The only way to change what orders a lane.
-    pub fn edit_lane(&mut self, key: &Arc<str>, change: impl FnOnce(&mut Lane)) {
-        let Some(lane) = self.lanes.get_mut(key) else { return };
-        let mut update = |lane: &Lane, present| {
-            if let Some(&(_, since, _)) = lane.holders.first() {
-                list(&mut self.holders, (Reverse(lane.load.holding), since, key.clone()), present);
-            }
-            if let Some(&(unclaimed, _, since, _)) = lane.takers.first().filter(|_| !lane.parked) {
-                list(&mut self.takers, (unclaimed, lane.load.holding, since, key.clone()), present);
-            }
-        };
-        update(lane, false);
-        change(lane);
-        update(lane, true);
     }
 
-    pub fn largest_lane(&self) -> Option<&Lane> {
-        self.lanes.get(&self.holders.first()?.2)
-    }
-}
-
-pub fn list<T: Ord>(set: &mut BTreeSet<T>, key: T, present: bool) {
-    if present {
-        set.insert(key);
-    } else {
-        set.remove(&key);
-    }
-}
-
-pub fn tally(sum: &mut u64, amount: u32, present: bool) {
-    if present {
-        *sum += u64::from(amount);
-    } else {
-        *sum -= u64::from(amount);
+    fn update(&mut self, id: SlotRef, present: bool) {
+        let Some(slot) = self.slots.get(&id).filter(|slot| !slot.silent) else { return };
+        let is_trying = slot.claim.wants.tries > 0 && slot.claim.probing == 0 && !slot.claim.blocked;
+        list(&mut self.trying, (is_trying && slot.claim.wants.borrowing == 0).then_some(id), present);
+        list(&mut self.timers, Some((slot.due(), id)), present);
+        self.load.update(slot, present);
+        let class = self.classes.get_mut(&slot.name.class).expect("every slot has its class");
+        class.holders.update(slot, present);
+        class.edit_key(&slot.name.key, |group| group.update(slot, self.fairness, present));
+        if slot.name.has_key() {
+            self.touched_keys.insert(slot.name.key.clone());
+        }
     }
 }

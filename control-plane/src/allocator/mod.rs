@@ -1,220 +1,275 @@
-//! Policy for one limit: demand in, wishes out. It acts only through a [`Desk`], so it cannot break the cap.
+//! Policy for one limit: a central semaphore first, and a cache only where that pays. It acts only through a
+//! [`LedgerAccess`], so it cannot break the cap.
 //!
-//! It works at two speeds. A miss is answered at once (`borrowing`), from free permits, then from other pods'
-//! idle ones, then by draining whoever has most (`fairness`). Several times a second a `review` spreads headroom
-//! by demand and decides how many idle permits each pod should keep.
+//! One borrow goes like this:
 //!
-//! A pod here is one slot of one lease, so a process that uses several classes or keys is several of them.
+//! 1. It replaces its slot's `claim`, and the slot takes its place in `line`.
+//! 2. A free permit goes to the first in line. The grant lets the slot *keep* idle permits only if `caching` pays, and
+//!    *reuse* a permit for its own next caller only as far as its `rivals` allow. With neither right, the permit comes
+//!    back when its call ends, as it would to a semaphore on a server.
+//! 3. With none free, a `search` recalls idle permits from the slots that keep them.
+//! 4. Once every such slot has answered, the limit is really full. `answers` refuses the callers that only borrow,
+//!    unless they are owed a `fair_wait`. The rest *stand*: they stay in line, and others lose the rights that would
+//!    keep a permit from them.
+//!
+//! Rights are given only with grants, and each is taken away at most once. That bounds the messages for a call.
 
-mod borrowing;
-mod budgets;
+mod answers;
+mod caching;
 mod ceilings;
-mod desk;
-mod fairness;
+mod claim;
+mod excess;
+mod fair_wait;
+mod groups;
 mod index;
-mod pod;
-mod pressure;
-mod review;
-mod roster;
-mod shares;
+mod ledger_access;
+mod line;
+mod opening;
+mod reservations;
+mod rivals;
+mod scope;
+mod search;
+mod slot;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    Account, Moment, SlotName,
+    Dialect, Moment, SlotName, SlotRef,
     v1::{Borrow, Report, Return},
+    words::Fairness,
 };
 
-pub use desk::{Desk, Order};
-use pod::{Ask, Pod, Stage, Unanswered};
-use roster::Roster;
-
-/// How long a hunt waits for one pod before trying others. It must leave time within a caller's `borrow_wait`.
-const RECALL_PATIENCE: Duration = Duration::from_millis(20);
-/// An agent that still lacks permits asks again sooner than this.
-const ASK_LIFETIME: Duration = Duration::from_millis(1_500);
+use answers::Answers;
+use index::SlotIndex;
+pub use ledger_access::{LedgerAccess, Order};
+use opening::Opening;
+use reservations::Reservations;
+use scope::cap_met;
+use search::Search;
+use slot::{PendingRecall, SlotState};
 
 #[derive(Debug, Default)]
 pub struct Allocator {
-    roster: Roster,
-    /// How many pods were in saturated lanes at the last review.
-    saturated_pods: usize,
-    reviewed_at: Moment,
-    review_at: Moment,
+    index: SlotIndex,
+    search: Search,
+    answers: Answers,
+    reservations: Reservations,
+    opening: Opening,
 }
 
 impl Allocator {
-    /// The pod has a stream, and holds exactly this many.
-    pub fn join(&mut self, now: Moment, account: Account, name: SlotName, held: u32) {
-        self.roster.insert(account, Pod::new(now, name, held));
-        self.review_soon();
+    /// The slot's agent has a stream, and holds exactly this many.
+    pub fn join(&mut self, now: Moment, slot: SlotRef, name: SlotName, held: u32, dialect: Dialect) {
+        self.leave(slot, &name);
+        self.index.insert(SlotState::new(now, slot, name, held, dialect));
     }
 
-    /// The pod can no longer be given or asked for anything.
-    pub fn leave(&mut self, account: Account) {
-        self.unpark_key_of(account);
-        self.roster.remove(account);
-        self.review_soon();
+    /// The slot can no longer be given or asked for anything, and its count may be about to fall.
+    pub fn leave(&mut self, slot: SlotRef, name: &SlotName) {
+        let recall = self.index.remove(slot).and_then(|slot| slot.recall);
+        self.end_probe(recall, false);
+        self.index.touch(name);
     }
 
-    pub fn handle_cap_changed(&mut self) {
-        self.review_at = Moment::ZERO;
+    /// Any of the limit's settings may have changed.
+    pub fn configure(&mut self, fairness: Fairness) {
+        self.index.configure(fairness);
     }
 
-    pub fn handle_ceiling_applied(&mut self, account: Account) {
-        self.roster.edit(account, |pod| {
-            if pod.stage() == Some(Stage::Blocked) {
-                pod.set_stage(Stage::Hunting);
+    /// The most that a slot's lease may be brought up to, whatever is free.
+    pub fn set_allowance(&mut self, slot: SlotRef, allowance: Option<u32>) {
+        // Its other slots may have made room meanwhile.
+        if self.index.get(slot).is_some_and(|slot| slot.allowance.or(allowance).is_some()) {
+            self.index.edit(slot, |slot| (slot.allowance, slot.claim.blocked) = (allowance, false));
+        }
+    }
+
+    pub fn handle_ceiling_applied(&mut self, now: Moment, slot: SlotRef) {
+        self.index.edit(slot, |slot| slot.claim.unblock(now));
+    }
+
+    pub fn handle_report(&mut self, now: Moment, slot: SlotRef, report: &Report) {
+        self.index.edit(slot, |slot| {
+            let hold_seconds = f64::from(report.hold_seconds);
+            if hold_seconds != std::mem::replace(&mut slot.usage.hold_seconds, hold_seconds) {
+                self.answers.fair_wait.note_call_ended(now, slot);
+            }
+            slot.usage.demand = report.demand.into();
+            slot.usage.see(now, report.in_flight);
+            slot.listening = report.listening;
+            slot.claim.hear(now);
+            slot.silent &= slot.recall.is_some();
+            if slot.dialect == Dialect::First {
+                slot.claim.wants.queued = slot.claim.wants.queued.min(report.waiting);
             }
         });
-        self.review_soon();
     }
 
-    pub fn handle_report(&mut self, now: Moment, account: Account, report: &Report) {
-        self.roster.edit(account, |pod| {
-            pod.demand = report.demand.into();
-            if report.hold_seconds > 0.0 {
-                pod.hold_seconds = report.hold_seconds.into();
-            }
-            pod.saw_in_flight(now, report.in_flight);
-        });
-        self.review_soon();
+    /// A pod that reuses its permits at a steady pace gives no other sign that its calls end.
+    pub fn handle_calls_admitted(&mut self, now: Moment) {
+        self.answers.fair_wait.note_progress(now);
     }
 
-    pub fn handle_borrow(&mut self, now: Moment, account: Account, borrow: &Borrow, desk: &mut Desk) {
-        let want = borrow.permits.min(desk.ledger().cap_for(account)).max(1);
-        self.roster.edit(account, |pod| {
-            let need = pod.holding() + want;
-            ceilings::make_room(account, need, desk);
-            let blocked =
-                desk.ledger().room(account) == 0 && desk.ledger().planned_ceiling(account) > pod.held;
-            let stage = if blocked { Stage::Blocked } else { Stage::Hunting };
-            let since = pod.ask.map_or(now, |ask| ask.since);
-            pod.ask = Some(Ask { want, queued: borrow.queued, since, forget_at: now + ASK_LIFETIME, stage });
-            if borrow.queued {
-                pod.demand = pod.demand.max(need.into());
+    pub fn handle_borrow(&mut self, now: Moment, slot: SlotRef, borrow: &Borrow, access: &mut LedgerAccess) {
+        let (cap, search_time) = (access.ledger().cap_for(slot), 2 * self.search.answer_wait());
+        self.index.edit(slot, |slot| {
+            slot.claim.replace(now, borrow, cap, search_time);
+            slot.silent &= slot.recall.is_some();
+            let need = slot.held.saturating_add(slot.claim.total().min(slot.allowance_left(access))).min(cap);
+            slot.peak.note(need);
+            if need > access.ledger().planned_ceiling(slot.id) {
+                ceilings::make_room(slot.id, need, access);
             }
-            pod.peak.note(need);
-            pod.quieted = false;
-            pod.saw_in_flight(now, pod.holding());
+            slot.claim.blocked = ceilings::is_in_the_way(slot.id, access);
+            if slot.claim.wants.total() > 0 {
+                slot.usage.see(now, slot.held);
+            }
+            slot.hold_back_if_at_allowance(access);
+            if slot.claim.wants.queued > 0 {
+                self.opening.note_queued_since(slot.claim.since());
+            }
         });
-        self.review_soon();
+    }
+
+    /// The leader has refused all the slot's callers itself.
+    pub fn drop_claim(&mut self, slot: SlotRef) {
+        self.index.edit(slot, |slot| slot.claim.clear());
     }
 
     /// The ledger has already booked it.
-    pub fn handle_return(&mut self, now: Moment, account: Account, returned: &Return) {
-        self.roster.edit(account, |pod| {
-            if returned.answers_recall {
-                let others = pod.recalls.map_or(0, |recalls| recalls.count - 1);
-                pod.recalls = (others > 0).then_some(Unanswered { count: others, since: now });
-                pod.silent = false;
-            } else if pod.owed == 0 {
-                // It has more than it can use.
-                pod.ask = None;
+    pub fn handle_return(&mut self, now: Moment, slot: SlotRef, name: &SlotName, returned: &Return) {
+        self.index.touch(name);
+        let found = returned.permits > 0;
+        let recall = self.index.edit(slot, |slot| {
+            // An agent of the first release that has more than it can use forgets what it asked for.
+            if slot.dialect == Dialect::First && !returned.answers_recall && slot.reuse == slot.held {
+                slot.claim.clear();
             }
-            pod.held -= returned.permits;
-            pod.owed = pod.owed.saturating_sub(returned.permits);
-            pod.saw_in_flight(now, returned.in_flight);
+            slot.held -= returned.permits;
+            if found {
+                slot.claim.blocked = false;
+                self.answers.fair_wait.note_call_ended(now, slot);
+            }
+            slot.reuse = slot.reuse.min(slot.held);
+            slot.usage.see(now, returned.in_flight);
+            let recall = slot.recall.take_if(|_| returned.answers_recall)?;
+            slot.keeps &= found || !recall.last;
+            slot.silent = false;
+            Some(recall)
         });
-        if let Some(hunter) = returned.answers_recall.then(|| self.roster.end_probe(account)).flatten() {
-            hunter.failed_probes = if returned.permits > 0 { 0 } else { hunter.failed_probes + 1 };
-        }
-        if returned.permits > 0 {
-            self.unpark_key_of(account);
-            self.review_soon();
+        if let Some(recall) = recall.flatten() {
+            self.search.note_answer(now.since(recall.sent_at), found);
+            self.end_probe(Some(recall), found);
         }
     }
 
     /// Acts on all that has been handled. Call it after each input, and at [`Self::next_timeout`].
-    pub fn act(&mut self, now: Moment, desk: &mut Desk) {
-        while let Some(&(_, account)) =
-            self.roster.recalled.first().filter(|(since, _)| now >= *since + RECALL_PATIENCE)
-        {
-            self.roster.end_probe(account);
-            self.roster.edit(account, |pod| pod.silent = true);
+    pub fn act(&mut self, now: Moment, access: &mut LedgerAccess) {
+        while let Some(&(_, slot)) = self.index.timers.first().filter(|(at, _)| now >= *at) {
+            self.keep_time(now, slot, access);
         }
-        self.drain_excess(now, desk);
-        self.hand_out(now, desk);
-        self.hunt_where_astir(now, desk);
-        if now >= self.review_at {
-            self.review(now, desk);
-            self.hunt_where_astir(now, desk);
+        self.opening.keep_time(now, access.ledger());
+        self.reservations.update(now, &self.index, access);
+        for key in self.index.touched_keys.clone() {
+            self.index.check_key(&key, access.sums());
         }
+        if self.opening.may_serve(access.ledger()) {
+            self.index.touched_keys.extend(self.opening.take_waiting_keys());
+            self.move_permits(now, access);
+        }
+        self.answers.fair_wait.note_queued(now, self.index.load.queued);
+        self.opening.leave_for_later(std::mem::take(&mut self.index.touched_keys));
     }
 
     pub fn next_timeout(&self) -> Moment {
-        let oldest_recall = self.roster.recalled.first();
-        oldest_recall.map_or(Moment::NEVER, |(since, _)| *since + RECALL_PATIENCE).min(self.review_at)
+        let of_slots = self.index.timers.first().map_or(Moment::NEVER, |(at, _)| *at);
+        of_slots.min(self.opening.next_timeout()).min(self.reservations.next_timeout())
     }
 
-    /// How many permits a slot has been told to give back as their calls end.
-    pub fn owed_by(&self, account: Account) -> u32 {
-        self.roster.get(account).map_or(0, |pod| pod.owed)
+    /// How many of a slot's permits come back as their calls end.
+    pub fn due_back(&self, slot: SlotRef) -> u32 {
+        self.index.get(slot).map_or(0, |slot| slot.held - slot.reuse)
     }
 
-    pub fn is_saturated(&self) -> bool {
-        self.roster.tiers().any(|(_, tier)| tier.pressure.saturated)
+    pub fn dialect(&self, slot: SlotRef) -> Option<Dialect> {
+        self.index.get(slot).map(|slot| slot.dialect)
     }
 
-    fn hunt_where_astir(&mut self, now: Moment, desk: &mut Desk) {
-        while let Some(name) = self.roster.astir.pop_first() {
-            self.hunt(now, &name, desk);
-            self.roster.astir.remove(&name);
+    pub fn is_saturated(&self, now: Moment) -> bool {
+        now < self.answers.saturated_until
+            || self.index.classes.values().any(|class| !class.standing.is_empty())
+    }
+
+    fn move_permits(&mut self, now: Moment, access: &mut LedgerAccess) {
+        line::serve(now, &mut self.index, access);
+        let keys: Vec<_> = self.index.touched_keys.iter().cloned().collect();
+        excess::drain(&keys, &mut self.index, access);
+        self.seek_for_callers(now, &keys, access);
+        if !self.opening.may_refuse() {
+            return;
+        }
+        while let Some(&slot) = self.index.trying.first() {
+            self.answers.seek_for_tries(now, slot, &self.search, &mut self.index, access);
+        }
+        rivals::make_way(&keys, &mut self.index, access);
+        if self.index.load.callers == 0 {
+            self.search.rest();
         }
     }
 
-    fn unpark_key_of(&mut self, account: Account) {
-        if let Some(key) =
-            self.roster.get(account).filter(|pod| pod.name.has_key()).map(|pod| pod.name.key.clone())
+    /// The callers of a key that is at its cap have a search of their own. All others of a class share one.
+    fn seek_for_callers(&mut self, now: Moment, keys: &[Arc<str>], access: &mut LedgerAccess) {
+        let Self { index, search, answers, opening, .. } = self;
+        let name = |class: &Arc<str>, key: &Arc<str>| SlotName { class: class.clone(), key: key.clone() };
+        let of_keys = keys.iter().flat_map(|key| {
+            let at_cap = index.groups_of_key(key).filter(|(_, group)| group.is_at_cap);
+            at_cap.map(move |(class, group)| (name(class, key), group.holders.load.callers))
+        });
+        let of_classes =
+            index.classes.iter().map(|(class, group)| (name(class, &Arc::default()), group.callers));
+        for (scope, callers) in
+            of_keys.chain(of_classes).filter(|(_, callers)| *callers > 0).collect::<Vec<_>>()
         {
-            self.roster.unpark_key(&key);
+            if !search.is_over(now, &scope, callers, index, access) || !opening.may_refuse() {
+                continue;
+            }
+            let unsettled = index.classes[&scope.class].unsettled.iter().map(|key| name(&scope.class, key));
+            let groups: Vec<_> = if scope.has_key() { vec![scope] } else { unsettled.collect() };
+            groups.iter().for_each(|group| answers.settle(now, group, index, access));
         }
     }
 
-    /// Grants up to `wanted`, and says how many the ledger allowed.
-    fn give(&mut self, now: Moment, account: Account, wanted: u32, desk: &mut Desk) -> u32 {
-        let mut given = 0;
-        self.roster.edit(account, |pod| {
-            ceilings::make_room(account, pod.held.saturating_add(wanted), desk);
-            given = desk.grant(account, wanted, pod.keep_idle);
-            if given == 0 {
-                return;
+    fn keep_time(&mut self, now: Moment, slot: SlotRef, access: &mut LedgerAccess) {
+        let late = self.index.edit(slot, |slot| {
+            slot.spared_until.take_if(|until| now >= *until);
+            slot.claim.keep_time(now);
+            if slot.claim.withheld.take_if(|withheld| now >= withheld.until).is_some() {
+                access.refuse(slot.id, 0, cap_met(&slot.name, access.sums()), Duration::ZERO);
             }
-            if pod.held == 0 {
-                pod.holding_since = now;
+            slot.silent = slot.claim.has_lapsed(now);
+            if now >= slot.peak.window_ends() {
+                slot.peak.roll(now, slot.id, slot.usage.hold_seconds > 0.0, access);
+                // A caller may be queued for hours, and must not then lose its turn to a commit.
+                slot.peak
+                    .note(slot.held.saturating_add(slot.claim.total()).min(access.ledger().cap_for(slot.id)));
             }
-            pod.held += given;
-            pod.owed = 0;
-            pod.peak.note(pod.held);
-            pod.told_keep_idle = pod.keep_idle;
-            pod.quieted = false;
-            if let Some(ask) = pod.ask {
-                pod.saw_in_flight(now, pod.held);
-                let stage = match ask.stage {
-                    Stage::Claiming(permits) if permits > given => Stage::Claiming(permits - given),
-                    Stage::Claiming(_) => Stage::Hunting,
-                    stage => stage,
-                };
-                // Having been served, it goes to the back of the line.
-                pod.ask =
-                    (ask.want > given).then(|| Ask { want: ask.want - given, since: now, stage, ..ask });
-            }
+            let recall = slot.recall.as_mut().filter(|recall| now >= recall.due)?;
+            let due = recall.sent_at + self.search.silence();
+            slot.silent |= now >= due;
+            Some(std::mem::replace(recall, PendingRecall { expected: 0, probe_for: None, due, ..*recall }))
         });
-        given
+        self.end_probe(late.flatten(), false);
     }
 
-    fn recall_idle(&mut self, now: Moment, account: Account, permits: u32, desk: &mut Desk) {
-        desk.recall(account, permits, false);
-        self.roster.edit(account, |pod| pod.note_recall(now));
-    }
-
-    fn drain(&mut self, now: Moment, account: Account, permits: u32, desk: &mut Desk) {
-        desk.recall(account, permits, true);
-        self.roster.edit(account, |pod| {
-            pod.owed += permits;
-            pod.note_recall(now);
-        });
+    fn end_probe(&mut self, recall: Option<PendingRecall>, found: bool) {
+        if let Some(PendingRecall { probe_for: Some(seeker), expected, .. }) = recall {
+            self.index.edit(seeker, |slot| {
+                slot.claim.probing = slot.claim.probing.saturating_sub(expected);
+                slot.claim.failed_probes += u32::from(!found);
+            });
+        }
     }
 }

@@ -10,14 +10,17 @@ mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use fleetcap_proto::{Account, LeaseId, SlotName, internal::LimitRecord};
+use fleetcap_proto::{LeaseId, SlotName, SlotRef};
+
+use crate::state::Settings;
 
 pub use sums::{ClassTerms, Sums};
 
 #[derive(Debug, Default)]
 pub struct Ledger {
     sums: Sums,
-    entries: BTreeMap<Account, Entry>,
+    entries: BTreeMap<SlotRef, Entry>,
+    by_lease: LeaseTotals,
 }
 
 #[derive(Debug)]
@@ -30,6 +33,10 @@ struct Entry {
     /// In log order.
     proposed_ceilings: VecDeque<u32>,
 }
+
+/// The sum of each lease's counts, unless that is 0.
+#[derive(Debug, Default)]
+struct LeaseTotals(BTreeMap<LeaseId, u64>);
 
 /// What a grant was paid from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,15 +62,26 @@ impl Entry {
     }
 }
 
+impl LeaseTotals {
+    fn change(&mut self, slot: SlotRef, old_count: u32, new_count: u32) {
+        let total = self.0.entry(slot.lease).or_default();
+        *total = *total + u64::from(new_count) - u64::from(old_count);
+        if *total == 0 {
+            self.0.remove(&slot.lease);
+        }
+    }
+}
+
 impl Ledger {
-    pub fn configure(&mut self, settings: &LimitRecord, enforced: bool) {
+    pub fn configure(&mut self, settings: &Settings, enforced: bool) {
         self.sums.configure(settings, enforced);
     }
 
     /// R1: a slot from an earlier term counts at its ceiling until it is attached.
-    pub fn inherit(&mut self, account: Account, name: SlotName, ceiling: u32) {
-        self.sums.add_account(&name);
+    pub fn inherit(&mut self, slot: SlotRef, name: SlotName, ceiling: u32) {
+        self.sums.add_slot(&name);
         self.sums.change(&name, |sum| sum.add_unheard(ceiling));
+        self.by_lease.change(slot, 0, ceiling);
         let entry = Entry {
             name,
             count: ceiling,
@@ -71,35 +89,37 @@ impl Ledger {
             applied_ceiling: ceiling,
             proposed_ceilings: VecDeque::new(),
         };
-        assert!(self.entries.insert(account, entry).is_none(), "an account is entered once");
+        assert!(self.entries.insert(slot, entry).is_none(), "a slot is entered once");
     }
 
     /// Fails, with no change, if the agent claims more than it can hold.
-    pub fn check_holds(&self, account: Account, permits: u32) -> Result<(), Overdrawn> {
-        let held = self.count(account);
+    pub fn check_holds(&self, slot: SlotRef, permits: u32) -> Result<(), Overdrawn> {
+        let held = self.count(slot);
         if permits > held { Err(Overdrawn { claimed: permits, held }) } else { Ok(()) }
     }
 
     /// Takes the agent's word for all that it holds.
-    pub fn attach(&mut self, account: Account, permits: u32) -> Result<(), Overdrawn> {
-        self.check_holds(account, permits)?;
-        let Some(entry) = self.entries.get_mut(&account) else { return Ok(()) };
+    pub fn attach(&mut self, slot: SlotRef, permits: u32) -> Result<(), Overdrawn> {
+        self.check_holds(slot, permits)?;
+        let Some(entry) = self.entries.get_mut(&slot) else { return Ok(()) };
         if entry.attached {
             self.sums.change(&entry.name, |sum| sum.release(entry.count - permits));
         } else {
             self.sums.change(&entry.name, |sum| sum.remove_unheard(entry.count));
             self.sums.change(&entry.name, |sum| sum.add_attached(permits));
         }
+        self.by_lease.change(slot, entry.count, permits);
         entry.count = permits;
         entry.attached = true;
         Ok(())
     }
 
     /// Books a `Return`.
-    pub fn take_back(&mut self, account: Account, permits: u32) -> Result<(), Overdrawn> {
-        match self.entries.get_mut(&account).filter(|entry| entry.attached) {
+    pub fn take_back(&mut self, slot: SlotRef, permits: u32) -> Result<(), Overdrawn> {
+        match self.entries.get_mut(&slot).filter(|entry| entry.attached) {
             Some(entry) if permits <= entry.count => {
                 entry.count -= permits;
+                self.by_lease.change(slot, permits, 0);
                 self.sums.change(&entry.name, |sum| sum.release(permits));
                 Ok(())
             }
@@ -108,20 +128,22 @@ impl Ledger {
     }
 
     /// Frees the permits of a slot that is closed, or whose lease's end has been applied.
-    pub fn remove(&mut self, account: Account) {
-        let Some(Entry { name, count, attached, .. }) = self.entries.remove(&account) else { return };
+    pub fn remove(&mut self, slot: SlotRef) {
+        let Some(Entry { name, count, attached, .. }) = self.entries.remove(&slot) else { return };
         self.sums.change(&name, |sum| if attached { sum.release(count) } else { sum.remove_unheard(count) });
-        self.sums.remove_account(&name);
+        self.sums.remove_slot(&name);
+        self.by_lease.change(slot, count, 0);
     }
 
-    /// Raises a count, if the ceiling and every sum that the account belongs to allow it.
-    pub fn grant(&mut self, account: Account, permits: u32) -> Option<Source> {
-        if permits > self.room(account).min(self.free_for(account)) {
+    /// Raises a count, if the ceiling and every sum that the slot belongs to allow it.
+    pub fn grant(&mut self, slot: SlotRef, permits: u32) -> Option<Source> {
+        if permits > self.room(slot).min(self.free_for(slot)) {
             return None;
         }
-        let (entry, source) = (self.entries.get_mut(&account)?, self.sums.source_of(permits));
+        let (entry, source) = (self.entries.get_mut(&slot)?, self.sums.source_of(permits));
         self.sums.change(&entry.name, |sum| sum.take(permits));
         entry.count += permits;
+        self.by_lease.change(slot, 0, permits);
         Some(source)
     }
 
@@ -132,13 +154,13 @@ impl Ledger {
 
     /// Notes a ceiling that is about to be proposed. It is refused if it is below the count (R3).
     #[must_use]
-    pub fn propose_ceiling(&mut self, account: Account, ceiling: u32) -> bool {
-        let entry = self.entries.get_mut(&account).filter(|entry| entry.attached && ceiling >= entry.count);
+    pub fn propose_ceiling(&mut self, slot: SlotRef, ceiling: u32) -> bool {
+        let entry = self.entries.get_mut(&slot).filter(|entry| entry.attached && ceiling >= entry.count);
         entry.map(|entry| entry.proposed_ceilings.push_back(ceiling)).is_some()
     }
 
-    pub fn apply_ceiling(&mut self, account: Account, ceiling: u32) {
-        let Some(entry) = self.entries.get_mut(&account) else { return };
+    pub fn apply_ceiling(&mut self, slot: SlotRef, ceiling: u32) {
+        let Some(entry) = self.entries.get_mut(&slot) else { return };
         assert_eq!(
             entry.proposed_ceilings.pop_front(),
             Some(ceiling),
@@ -152,58 +174,63 @@ impl Ledger {
         &self.sums
     }
 
-    /// How many permits the sums would let an account be granted now.
-    pub fn free_for(&self, account: Account) -> u32 {
-        self.name(account).map_or(0, |name| self.sums.free_for(name))
+    /// How many permits the sums would let a slot be granted now.
+    pub fn free_for(&self, slot: SlotRef) -> u32 {
+        self.name(slot).map_or(0, |name| self.sums.free_for(name))
     }
 
-    /// The most that an account could ever be granted.
-    pub fn cap_for(&self, account: Account) -> u32 {
-        self.name(account).map_or(0, |name| self.sums.cap_for(name))
+    /// The most that a slot could ever be granted.
+    pub fn cap_for(&self, slot: SlotRef) -> u32 {
+        self.name(slot).map_or(0, |name| self.sums.cap_for(name))
     }
 
-    pub fn name(&self, account: Account) -> Option<&SlotName> {
-        self.entries.get(&account).map(|entry| &entry.name)
+    pub fn name(&self, slot: SlotRef) -> Option<&SlotName> {
+        self.entries.get(&slot).map(|entry| &entry.name)
     }
 
-    pub fn len(&self) -> usize {
+    pub fn slot_count(&self) -> usize {
         self.entries.len()
     }
 
-    /// Each account, with its name and its count.
-    pub fn accounts(&self) -> impl Iterator<Item = (Account, &SlotName, u32)> {
-        self.entries.iter().map(|(account, entry)| (*account, &entry.name, entry.count))
+    /// Each slot, with its name and its count.
+    pub fn slots(&self) -> impl Iterator<Item = (SlotRef, &SlotName, u32)> {
+        self.entries.iter().map(|(slot, entry)| (*slot, &entry.name, entry.count))
     }
 
-    pub fn accounts_of(&self, lease: LeaseId) -> impl Iterator<Item = Account> {
-        self.entries.range(lease.accounts()).map(|(account, _)| *account)
+    pub fn slots_of(&self, lease: LeaseId) -> impl Iterator<Item = SlotRef> {
+        self.entries.range(lease.slots()).map(|(slot, _)| *slot)
     }
 
     /// Whether the log has no record of it, and is not about to.
-    pub fn is_unlogged(&self, account: Account) -> bool {
+    pub fn is_unlogged(&self, slot: SlotRef) -> bool {
         self.entries
-            .get(&account)
+            .get(&slot)
             .is_none_or(|entry| entry.applied_ceiling == 0 && entry.proposed_ceilings.is_empty())
     }
 
-    pub fn count(&self, account: Account) -> u32 {
-        self.entries.get(&account).map_or(0, |entry| entry.count)
+    pub fn count(&self, slot: SlotRef) -> u32 {
+        self.entries.get(&slot).map_or(0, |entry| entry.count)
     }
 
-    pub fn is_attached(&self, account: Account) -> bool {
-        self.entries.get(&account).is_some_and(|entry| entry.attached)
+    /// Over all its slots.
+    pub fn held_by(&self, lease: LeaseId) -> u32 {
+        self.by_lease.0.get(&lease).map_or(0, |total| (*total).try_into().unwrap_or(u32::MAX))
+    }
+
+    pub fn is_attached(&self, slot: SlotRef) -> bool {
+        self.entries.get(&slot).is_some_and(|entry| entry.attached)
     }
 
     /// How far the count may rise without a new log entry.
-    pub fn room(&self, account: Account) -> u32 {
-        let entry = self.entries.get(&account).filter(|entry| entry.attached);
+    pub fn room(&self, slot: SlotRef) -> u32 {
+        let entry = self.entries.get(&slot).filter(|entry| entry.attached);
         entry.map_or(0, |entry| entry.ceiling_in_force().saturating_sub(entry.count))
     }
 
     /// The ceiling once all that is proposed has been applied.
-    pub fn planned_ceiling(&self, account: Account) -> u32 {
+    pub fn planned_ceiling(&self, slot: SlotRef) -> u32 {
         let planned =
             |entry: &Entry| entry.proposed_ceilings.back().copied().unwrap_or(entry.applied_ceiling);
-        self.entries.get(&account).map_or(0, planned)
+        self.entries.get(&slot).map_or(0, planned)
     }
 }

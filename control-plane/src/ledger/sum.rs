@@ -66,6 +66,10 @@ impl Sum {
         self.attached + self.unheard
     }
 
+    pub fn has_unheard(&self) -> bool {
+        self.unheard > 0
+    }
+
     pub fn free(&self) -> u32 {
         self.headroom().max(self.spare)
     }

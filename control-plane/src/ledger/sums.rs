@@ -4,19 +4,19 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use fleetcap_proto::{SlotName, internal::LimitRecord};
+use fleetcap_proto::SlotName;
 
 use super::{Source, sum::Sum};
-use crate::state::caps;
+use crate::state::{Settings, UNCAPPED};
 
 #[derive(Debug, Default)]
 pub struct Sums {
-    settings: LimitRecord,
+    settings: Settings,
     enforced: bool,
     total: Sum,
-    /// Those that are defined, and any other that has accounts.
+    /// Those that are defined, and any other that has slots.
     classes: BTreeMap<Arc<str>, Class>,
-    /// Only those that have accounts.
+    /// Only those that have slots.
     keys: BTreeMap<Arc<str>, Key>,
     keys_over_cap: usize,
 }
@@ -24,7 +24,7 @@ pub struct Sums {
 #[derive(Debug, Default)]
 struct Class {
     sum: Sum,
-    accounts: usize,
+    slots: usize,
     terms: ClassTerms,
     /// How much of its reservation policy expects it to use, and so does not lend.
     expected: u32,
@@ -43,7 +43,7 @@ pub struct ClassTerms {
 #[derive(Debug)]
 struct Key {
     sum: Sum,
-    accounts: usize,
+    slots: usize,
 }
 
 impl Class {
@@ -57,10 +57,10 @@ impl Class {
 }
 
 impl Sums {
-    pub fn configure(&mut self, settings: &LimitRecord, enforced: bool) {
+    pub fn configure(&mut self, settings: &Settings, enforced: bool) {
         (self.settings, self.enforced) = (settings.clone(), enforced);
         self.total.set_cap(settings.max_concurrent, enforced);
-        self.classes.retain(|name, class| class.accounts > 0 || settings.classes.contains_key(&**name));
+        self.classes.retain(|name, class| class.slots > 0 || settings.classes.contains_key(&**name));
         for name in settings.classes.keys() {
             self.classes.entry(name.as_str().into()).or_default();
         }
@@ -68,35 +68,32 @@ impl Sums {
             class.terms = terms_of(settings, name);
             class.sum.set_cap(class.terms.max, enforced);
         }
-        self.keys.iter_mut().for_each(|(name, key)| key.sum.set_cap(caps::key_cap(settings, name), enforced));
+        self.keys.iter_mut().for_each(|(name, key)| key.sum.set_cap(settings.key_cap(name), enforced));
         self.keys_over_cap = self.keys.values().filter(|key| !key.sum.fits()).count();
     }
 
-    pub fn add_account(&mut self, name: &SlotName) {
+    pub fn add_slot(&mut self, name: &SlotName) {
         let class = self.classes.entry(name.class.clone()).or_insert_with(|| {
             let terms = terms_of(&self.settings, &name.class);
             Class { sum: Sum::new(terms.max, self.enforced), terms, ..Class::default() }
         });
-        class.accounts += 1;
+        class.slots += 1;
         if name.has_key() {
-            let new = || Key {
-                sum: Sum::new(caps::key_cap(&self.settings, &name.key), self.enforced),
-                accounts: 0,
-            };
-            self.keys.entry(name.key.clone()).or_insert_with(new).accounts += 1;
+            let new = || Key { sum: Sum::new(self.settings.key_cap(&name.key), self.enforced), slots: 0 };
+            self.keys.entry(name.key.clone()).or_insert_with(new).slots += 1;
         }
     }
 
     /// Its count must have been taken out of the sums.
-    pub fn remove_account(&mut self, name: &SlotName) {
-        let class = self.classes.get_mut(&name.class).expect("every account has its class");
-        class.accounts -= 1;
-        if class.accounts == 0 && !self.settings.classes.contains_key(&*name.class) {
+    pub fn remove_slot(&mut self, name: &SlotName) {
+        let class = self.classes.get_mut(&name.class).expect("every slot has its class");
+        class.slots -= 1;
+        if class.slots == 0 && !self.settings.classes.contains_key(&*name.class) {
             self.classes.remove(&name.class);
         }
         if let Some(key) = self.keys.get_mut(&name.key) {
-            key.accounts -= 1;
-            if key.accounts == 0 {
+            key.slots -= 1;
+            if key.slots == 0 {
                 self.keys.remove(&name.key);
             }
         }
@@ -105,7 +102,7 @@ impl Sums {
     /// Does the same to each sum that the slot belongs to.
     pub fn change(&mut self, name: &SlotName, change: impl Fn(&mut Sum)) {
         change(&mut self.total);
-        change(&mut self.classes.get_mut(&name.class).expect("every account has its class").sum);
+        change(&mut self.classes.get_mut(&name.class).expect("every slot has its class").sum);
         if let Some(Key { sum, .. }) = self.keys.get_mut(&name.key) {
             self.keys_over_cap -= usize::from(!sum.fits());
             change(sum);
@@ -141,7 +138,7 @@ impl Sums {
     }
 
     pub fn free_in_key(&self, key: &str) -> u32 {
-        self.keys.get(key).map_or(caps::UNCAPPED, |key| key.sum.free())
+        self.keys.get(key).map_or(UNCAPPED, |key| key.sum.free())
     }
 
     pub fn source_of(&self, permits: u32) -> Source {
@@ -162,16 +159,21 @@ impl Sums {
     }
 
     pub fn key_cap(&self, key: &str) -> u32 {
-        self.keys.get(key).map_or(caps::UNCAPPED, |key| key.sum.cap())
+        self.keys.get(key).map_or(UNCAPPED, |key| key.sum.cap())
     }
 
-    /// Those that are defined, and any other that has accounts.
+    /// Those that are defined, and any other that has slots.
     pub fn class_names(&self) -> impl Iterator<Item = &Arc<str>> {
         self.classes.keys()
     }
 
     pub fn key_count(&self) -> usize {
         self.keys.len()
+    }
+
+    /// How much of a class's reservation is not being lent.
+    pub fn kept_for(&self, class: &str) -> u32 {
+        self.classes.get(class).map_or(0, Class::kept)
     }
 
     /// How many of its permits a class could give up for others to have.
@@ -197,14 +199,14 @@ impl Sums {
     }
 }
 
-fn terms_of(settings: &LimitRecord, class: &str) -> ClassTerms {
-    let (cap, all) = (u64::from(settings.max_concurrent), caps::total_reserved(settings));
+fn terms_of(settings: &Settings, class: &str) -> ClassTerms {
+    let (cap, all) = (u64::from(settings.max_concurrent), settings.total_reserved());
     let scaled = |permits: u32| if all > cap { (u64::from(permits) * cap / all) as u32 } else { permits };
-    let record = settings.classes.get(class).copied().unwrap_or_default();
+    let defined = settings.classes.get(class).copied().unwrap_or_default();
     ClassTerms {
-        reserved: scaled(record.reserved),
-        floor: scaled(record.reserved.saturating_sub(record.lendable)),
-        max: caps::class_cap(settings, class),
-        share: record.share.max(1),
+        reserved: scaled(defined.reserved),
+        floor: scaled(defined.reserved.saturating_sub(defined.lendable)),
+        max: settings.class_cap(class),
+        share: defined.share.max(1),
     }
 }

@@ -1,14 +1,14 @@
-use fleetcap_proto::internal::ClassRecord;
 use proptest::prelude::*;
 
 use super::*;
+use crate::state::Class;
 
-fn account(lease: u64) -> Account {
-    Account::new(lease, 0)
+fn slot(lease: u64) -> SlotRef {
+    SlotRef::new(lease, 0)
 }
 
-fn capped(max_concurrent: u32) -> LimitRecord {
-    LimitRecord { max_concurrent, ..Default::default() }
+fn capped(max_concurrent: u32) -> Settings {
+    Settings { max_concurrent, ..Default::default() }
 }
 
 fn free(ledger: &Ledger) -> u32 {
@@ -20,7 +20,7 @@ fn inherited(cap: u32, ceilings: &[u32]) -> Ledger {
     let mut ledger = Ledger::default();
     ledger.configure(&capped(cap), true);
     for (lease, &ceiling) in (0..).zip(ceilings) {
-        ledger.inherit(account(lease), SlotName::default(), ceiling);
+        ledger.inherit(slot(lease), SlotName::default(), ceiling);
     }
     ledger
 }
@@ -28,63 +28,63 @@ fn inherited(cap: u32, ceilings: &[u32]) -> Ledger {
 #[test]
 fn an_unheard_lease_counts_at_its_ceiling() {
     let mut ledger = inherited(10, &[10, 6]);
-    ledger.attach(account(0), 1).unwrap();
-    assert_eq!(ledger.grant(account(0), 4), None);
-    assert_eq!(ledger.grant(account(0), 3), Some(Source::Headroom));
+    ledger.attach(slot(0), 1).unwrap();
+    assert_eq!(ledger.grant(slot(0), 4), None);
+    assert_eq!(ledger.grant(slot(0), 3), Some(Source::Headroom));
 }
 
 #[test]
 fn a_raised_ceiling_counts_only_once_applied() {
     let mut ledger = inherited(10, &[0]);
-    ledger.attach(account(0), 0).unwrap();
-    assert!(ledger.propose_ceiling(account(0), 5));
-    assert_eq!(ledger.grant(account(0), 1), None);
-    ledger.apply_ceiling(account(0), 5);
-    assert!(ledger.grant(account(0), 5).is_some());
-    assert!(!ledger.propose_ceiling(account(0), 4));
+    ledger.attach(slot(0), 0).unwrap();
+    assert!(ledger.propose_ceiling(slot(0), 5));
+    assert_eq!(ledger.grant(slot(0), 1), None);
+    ledger.apply_ceiling(slot(0), 5);
+    assert!(ledger.grant(slot(0), 5).is_some());
+    assert!(!ledger.propose_ceiling(slot(0), 4));
 }
 
 #[test]
 fn the_lowest_proposed_ceiling_is_in_force() {
     let mut ledger = inherited(10, &[0]);
-    ledger.attach(account(0), 0).unwrap();
-    assert!(ledger.propose_ceiling(account(0), 2) && ledger.propose_ceiling(account(0), 1));
-    ledger.apply_ceiling(account(0), 2);
-    assert_eq!(ledger.grant(account(0), 2), None);
+    ledger.attach(slot(0), 0).unwrap();
+    assert!(ledger.propose_ceiling(slot(0), 2) && ledger.propose_ceiling(slot(0), 1));
+    ledger.apply_ceiling(slot(0), 2);
+    assert_eq!(ledger.grant(slot(0), 2), None);
 }
 
 #[test]
 fn returned_permits_move_once_while_a_lease_is_unheard() {
     let mut ledger = inherited(10, &[10, 10, 10]);
-    ledger.attach(account(0), 4).unwrap();
-    ledger.attach(account(1), 0).unwrap();
+    ledger.attach(slot(0), 4).unwrap();
+    ledger.attach(slot(1), 0).unwrap();
     assert_eq!(free(&ledger), 0, "a ceiling's slack is not permits");
-    ledger.take_back(account(0), 3).unwrap();
-    assert_eq!(ledger.grant(account(1), 3), Some(Source::Spare));
+    ledger.take_back(slot(0), 3).unwrap();
+    assert_eq!(ledger.grant(slot(1), 3), Some(Source::Spare));
     assert_eq!(free(&ledger), 0);
 }
 
 #[test]
 fn a_lowering_leaves_no_spare() {
     let mut ledger = inherited(10, &[10]);
-    ledger.attach(account(0), 10).unwrap();
-    ledger.take_back(account(0), 2).unwrap();
+    ledger.attach(slot(0), 10).unwrap();
+    ledger.take_back(slot(0), 2).unwrap();
     ledger.configure(&capped(3), false);
-    ledger.take_back(account(0), 2).unwrap();
+    ledger.take_back(slot(0), 2).unwrap();
     assert_eq!((free(&ledger), ledger.sums().excess()), (0, 3));
 }
 
-fn class(reserved: u32, lendable: u32, max: Option<u32>) -> ClassRecord {
-    ClassRecord { reserved, lendable, max, share: 1 }
+fn class(reserved: u32, lendable: u32, max: Option<u32>) -> Class {
+    Class { reserved, lendable, max, share: 1 }
 }
 
-/// Account n stands for the nth class and key, and has room for anything.
-fn attached(settings: &LimitRecord, names: &[(&str, &str)]) -> Ledger {
+/// SlotRef n stands for the nth class and key, and has room for anything.
+fn attached(settings: &Settings, names: &[(&str, &str)]) -> Ledger {
     let mut ledger = Ledger::default();
     ledger.configure(settings, true);
     for (lease, (class, key)) in (0..).zip(names) {
-        ledger.inherit(account(lease), SlotName::unchecked(class, key), 1_000);
-        ledger.attach(account(lease), 0).unwrap();
+        ledger.inherit(slot(lease), SlotName::unchecked(class, key), 1_000);
+        ledger.attach(slot(lease), 0).unwrap();
     }
     ledger
 }
@@ -92,31 +92,31 @@ fn attached(settings: &LimitRecord, names: &[(&str, &str)]) -> Ledger {
 #[test]
 fn a_grant_must_pass_its_class_and_its_key_and_a_key_spans_classes() {
     let (classes, key_overrides) = ([("c".into(), class(0, 0, Some(4)))].into(), [("big".into(), 6)].into());
-    let settings = LimitRecord { classes, per_key_max: Some(3), key_overrides, ..capped(10) };
+    let settings = Settings { classes, per_key_max: Some(3), key_overrides, ..capped(10) };
     let mut ledger =
         attached(&settings, &[("c", "k"), ("", "k"), ("c", "big"), ("", "big"), ("undefined", "")]);
-    let free = |ledger: &Ledger| [0, 1, 2, 3, 4].map(|lease| ledger.free_for(account(lease)));
+    let free = |ledger: &Ledger| [0, 1, 2, 3, 4].map(|lease| ledger.free_for(slot(lease)));
     assert_eq!(free(&ledger), [3, 3, 4, 6, 0]);
-    ledger.grant(account(0), 2).unwrap();
+    ledger.grant(slot(0), 2).unwrap();
     assert_eq!(free(&ledger), [1, 1, 2, 6, 0]);
-    assert_eq!(ledger.grant(account(1), 2), None);
+    assert_eq!(ledger.grant(slot(1), 2), None);
 
-    (0..5).for_each(|lease| ledger.remove(account(lease)));
+    (0..5).for_each(|lease| ledger.remove(slot(lease)));
     assert_eq!((ledger.sums().key_count(), ledger.sums().class_names().count()), (0, 1));
 }
 
 #[test]
 fn what_is_reserved_and_not_lent_is_withheld_from_others_and_shrinks_with_the_cap() {
     let classes = [("web".into(), class(24, 12, None)), ("jobs".into(), class(6, 0, None))].into();
-    let settings = LimitRecord { classes, ..capped(30) };
+    let settings = Settings { classes, ..capped(30) };
     let mut ledger = attached(&settings, &[("web", ""), ("jobs", ""), ("", "")]);
-    let free = |ledger: &Ledger| [0, 1, 2].map(|lease| ledger.free_for(account(lease)));
+    let free = |ledger: &Ledger| [0, 1, 2].map(|lease| ledger.free_for(slot(lease)));
     assert_eq!(free(&ledger), [24, 18, 12]);
-    ledger.configure(&LimitRecord { max_concurrent: 15, ..settings.clone() }, true);
+    ledger.configure(&Settings { max_concurrent: 15, ..settings.clone() }, true);
     assert_eq!(free(&ledger), [12, 9, 6]);
 
     ledger.configure(&settings, true);
-    ledger.grant(account(2), 12).unwrap();
+    ledger.grant(slot(2), 12).unwrap();
     ledger.expect_use("web", 20);
     assert_eq!((free(&ledger), ledger.sums().excess()), ([12, 6, 0], 8));
 }
@@ -160,7 +160,7 @@ proptest! {
         steps in prop::collection::vec((0..3usize, step()), 0..150),
     ) {
         // Leases 0 and 1 share a class and leases 1 and 2 a key, whose caps go up and down with the limit's.
-        let settings = |cap: u32| LimitRecord {
+        let settings = |cap: u32| Settings {
             classes: [("c".into(), class(0, 0, Some(cap * 3 / 4)))].into(),
             per_key_max: Some(cap / 2),
             ..capped(cap)
@@ -169,7 +169,7 @@ proptest! {
         let inherited = |cap, enforced, ceilings: [u32; 3]| {
             let mut ledger = Ledger::default();
             ledger.configure(&settings(cap), enforced);
-            (0..3).for_each(|who| ledger.inherit(account(who as u64), name(who), ceilings[who]));
+            (0..3).for_each(|who| ledger.inherit(slot(who as u64), name(who), ceilings[who]));
             ledger
         };
         let (mut cap, mut promised) = (8, 8);
@@ -178,7 +178,7 @@ proptest! {
         let mut applied = [6; 3];
         let mut proposed: [VecDeque<u32>; 3] = Default::default();
         for (who, step) in steps {
-            let of = account(who as u64);
+            let of = slot(who as u64);
             match step {
                 Step::Attach => ledger.attach(of, held[who]).unwrap(),
                 Step::Return(n) if n <= held[who] && ledger.is_attached(of) => {
@@ -213,7 +213,7 @@ proptest! {
             ledger.configure(&settings(cap), cap == promised);
             prop_assert!(held.iter().sum::<u32>() <= promised);
             prop_assert!(held[0] + held[1] <= promised * 3 / 4 && held[1] + held[2] <= promised / 2);
-            prop_assert!((0..3).all(|who| held[who] <= ledger.count(account(who as u64))));
+            prop_assert!((0..3).all(|who| held[who] <= ledger.count(slot(who as u64))));
         }
     }
 }
