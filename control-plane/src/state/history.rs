@@ -5,101 +5,152 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use fleetcap_proto::{
-    LimitName,
-    internal::{Author, Difference, HistoryRecord, LimitRecord, Revision},
-};
+use fleetcap_proto::{LeaseId, LimitName, words::Action};
 
-use super::{State, settings};
+use super::{Author, Class, Definition, Lease, Settings};
 
+const CAP: &str = "max_concurrent";
 const MAX_RECORDS: usize = 10_000;
 const MAX_DIFFERENCES: usize = 12;
 /// The last day that can be written down, in the year 9999.
 const LATEST_UNIX_MS: u64 = 253_402_214_400_000;
 
-impl State {
-    /// Oldest first.
-    pub fn history(&self) -> &VecDeque<HistoryRecord> {
-        &self.history
+/// Oldest first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History(VecDeque<Record>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// Counts up from 1.
+    pub sequence: u64,
+    pub author: Author,
+    pub revision: Revision,
+}
+
+/// What happens to one limit, in the words that users see.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Revision {
+    pub limit: LimitName,
+    pub action: Action,
+    pub differences: Vec<Difference>,
+}
+
+/// An empty value means unset.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Difference {
+    pub field: String,
+    pub before: String,
+    pub after: String,
+}
+
+impl History {
+    pub(super) fn new(records: VecDeque<Record>) -> Self {
+        Self(records)
     }
 
-    pub(super) fn put_on_record(&mut self, author: &Author, mut revision: Revision) {
+    pub fn records(&self) -> &VecDeque<Record> {
+        &self.0
+    }
+
+    pub fn last_sequence(&self) -> u64 {
+        self.0.back().map_or(0, |last| last.sequence)
+    }
+
+    pub(super) fn add(&mut self, author: &Author, mut revision: Revision) {
         if revision.differences.len() > MAX_DIFFERENCES {
             let more = revision.differences.split_off(MAX_DIFFERENCES).len();
             revision.differences.push(Difference { field: format!("and {more} more"), ..Default::default() });
             revision.differences.shrink_to_fit();
         }
-        let sequence = self.history.back().map_or(1, |last| last.sequence.saturating_add(1));
-        self.history.push_back(HistoryRecord {
-            sequence,
-            author: Some(author.clone()),
-            revision: Some(revision),
-        });
-        if self.history.len() > MAX_RECORDS {
-            self.history.pop_front();
+        let sequence = self.last_sequence().saturating_add(1);
+        self.0.push_back(Record { sequence, author: author.clone(), revision });
+        if self.0.len() > MAX_RECORDS {
+            self.0.pop_front();
         }
     }
 }
 
-/// Of a limit that is created or deleted, only what differs from the defaults is named.
-pub fn revision(name: &LimitName, old: Option<&LimitRecord>, new: Option<&LimitRecord>) -> Revision {
-    let action = match (old, new) {
-        (None, _) => "created",
-        (_, None) => "deleted",
-        _ => "changed",
-    };
-    let [mut before, mut after] = [old, new].map(|record| record.map(fields).unwrap_or_default());
-    if old.is_none() || new.is_none() {
-        let defaults = fields(&settings::default_record());
-        let is_news = |field: &String, value: &mut String| {
-            field == "max_concurrent" || defaults.get(field) != Some(value)
+impl Revision {
+    /// Of a limit that is created or deleted, only what differs from the defaults is named.
+    pub(super) fn between(name: &LimitName, old: Option<&Definition>, new: Option<&Definition>) -> Self {
+        let action = match (old, new) {
+            (None, _) => Action::Created,
+            (_, None) => Action::Deleted,
+            _ => Action::Changed,
         };
-        before.retain(is_news);
-        after.retain(is_news);
+        let [mut before, mut after] = [old, new].map(|definition| definition.map(fields).unwrap_or_default());
+        if action != Action::Changed {
+            let defaults = fields_of_settings(&Settings::default());
+            let is_news =
+                |field: &String, value: &mut String| field == CAP || defaults.get(field) != Some(value);
+            before.retain(is_news);
+            after.retain(is_news);
+        }
+        // The cap goes first, and the long lists last, so that what is cut from the record matters least.
+        let names: BTreeSet<_> = before
+            .keys()
+            .chain(after.keys())
+            .map(|field| (field != CAP, field.contains('.'), field))
+            .collect();
+        let differences = names.into_iter().map(|(.., field)| {
+            let [before, after] =
+                [&before, &after].map(|fields| fields.get(field).cloned().unwrap_or_default());
+            Difference { field: field.clone(), before, after }
+        });
+        let differences = differences.filter(|difference| difference.before != difference.after).collect();
+        Self { limit: name.clone(), action, differences }
     }
-    // The cap goes first, and the long lists last, so that what is cut from the record matters least.
-    let names: BTreeSet<_> = before
-        .keys()
-        .chain(after.keys())
-        .map(|field| (field != "max_concurrent", field.contains('.'), field))
-        .collect();
-    let differences = names.into_iter().map(|(.., field)| {
-        let [before, after] = [&before, &after].map(|fields| fields.get(field).cloned().unwrap_or_default());
-        Difference { field: field.clone(), before, after }
-    });
-    let differences = differences.filter(|difference| difference.before != difference.after).collect();
-    Revision { limit: name.to_string(), action: action.into(), differences }
+
+    pub(super) fn of_eviction(id: LeaseId, lease: &Lease, force: bool) -> Self {
+        let after = if force { "forced out" } else { "evicted" }.into();
+        let difference =
+            Difference { field: format!("leases.{}", id.0), before: lease.pod.to_string(), after };
+        Self { limit: lease.limit.clone(), action: Action::Evicted, differences: vec![difference] }
+    }
+
+    /// `None` unless the limit had a cap, and now has another.
+    pub fn change_of_cap(&self) -> Option<&Difference> {
+        self.differences.iter().find(|it| it.field == CAP && !it.before.is_empty() && !it.after.is_empty())
+    }
 }
 
-fn fields(record: &LimitRecord) -> BTreeMap<String, String> {
-    let time = |millis: u32| format!("{:?}", Duration::from_millis(millis.into()));
-    let plain = [
-        ("max_concurrent", record.max_concurrent.to_string()),
-        ("lease_ttl", time(record.lease_ttl_ms)),
-        ("grace", time(record.grace_ms)),
-        ("on_outage", if record.hold { "hold" } else { "stop" }.into()),
-        ("mode", if record.observe { "observe" } else { "enforce" }.into()),
-        ("per_key_max", record.per_key_max.map(|max| max.to_string()).unwrap_or_default()),
-    ];
-    let mut all: BTreeMap<_, _> = plain.into_iter().map(|(field, value)| (field.to_owned(), value)).collect();
-    all.extend(record.classes.iter().map(|(name, class)| {
-        let max = class.max.map(|max| format!(",max={max}")).unwrap_or_default();
-        (
-            format!("classes.{name}"),
-            format!("reserved={},lendable={},share={}{max}", class.reserved, class.lendable, class.share),
-        )
-    }));
-    all.extend(
-        record.key_overrides.iter().map(|(key, max)| (format!("key_overrides.{key}"), max.to_string())),
-    );
-    if let Some(temporary) = &record.temporary {
-        let later: Vec<_> = fields(&settings::reverted(record))
-            .into_iter()
-            .filter(|(field, value)| all.get(field) != Some(value))
-            .collect();
+fn fields(definition: &Definition) -> BTreeMap<String, String> {
+    let mut all = fields_of_settings(&definition.settings);
+    if let Some(temporary) = &definition.temporary {
+        let mut later = fields_of_settings(&definition.lasting());
+        later.retain(|field, value| all.get(field) != Some(value));
         all.extend(later.into_iter().map(|(field, value)| (format!("reverts_to.{field}"), value)));
         let until = UNIX_EPOCH + Duration::from_millis(temporary.until_unix_ms.min(LATEST_UNIX_MS));
         all.insert("reverts_at".into(), humantime::format_rfc3339_seconds(until).to_string());
     }
     all
+}
+
+fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
+    let Settings {
+        max_concurrent,
+        lease_ttl,
+        grace,
+        on_outage,
+        mode,
+        classes,
+        per_key_max,
+        key_overrides,
+        fairness,
+    } = settings;
+    let plain = [
+        (CAP, max_concurrent.to_string()),
+        ("lease_ttl", format!("{lease_ttl:?}")),
+        ("grace", format!("{grace:?}")),
+        ("on_outage", on_outage.to_string()),
+        ("mode", mode.to_string()),
+        ("fairness", fairness.to_string()),
+        ("per_key_max", per_key_max.map(|max| max.to_string()).unwrap_or_default()),
+    ];
+    let classes = classes.iter().map(|(name, Class { reserved, lendable, max, share })| {
+        let max = max.map(|max| format!(",max={max}")).unwrap_or_default();
+        (format!("classes.{name}"), format!("reserved={reserved},lendable={lendable},share={share}{max}"))
+    });
+    let keys = key_overrides.iter().map(|(key, max)| (format!("key_overrides.{key}"), max.to_string()));
+    plain.into_iter().map(|(field, value)| (field.to_owned(), value)).chain(classes).chain(keys).collect()
 }

@@ -1,82 +1,121 @@
-//! Applies changes to leases.
+//! All the leases, as the log knows them: the most that each can hold, and for how long.
 
-use fleetcap_proto::{
-    Account, LeaseId, LimitName,
-    internal::{Author, Difference, EvictLease, LeaseRecord, OpenLease, Revision, SetCeiling, SlotRecord},
-};
+use std::{collections::BTreeMap, ops::Bound, sync::Arc, time::Duration};
 
-use super::{Applied, State};
-use crate::fault::{Fault, parse_name};
+use fleetcap_proto::{AgentId, Capabilities, LeaseId, LimitName, SlotId, SlotName, SlotRef};
 
-const MAX_LEASES: usize = 200_000;
-/// Keeps a limit with all its leases under gRPC's usual 4 MiB.
-const MAX_LEASES_PER_LIMIT: usize = 15_000;
+use super::{Applied, OpenLease};
+use crate::fault::Fault;
 
-impl State {
-    pub fn check_can_open(&self, name: &LimitName) -> Result<(), Fault> {
-        if self.live_limit(name)?.leases.len() >= MAX_LEASES_PER_LIMIT {
-            return Err(Fault::Exhausted(format!("a limit has at most {MAX_LEASES_PER_LIMIT} leases")));
-        }
-        if self.restore_wait_ms.is_some() {
-            return Err(Fault::Precondition(
-                "the cluster was restored, and is waiting for old leases to end".into(),
-            ));
-        }
-        if self.leases.len() >= MAX_LEASES {
-            return Err(Fault::Exhausted(format!("a cluster holds at most {MAX_LEASES} leases")));
-        }
-        Ok(())
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Leases {
+    by_id: BTreeMap<LeaseId, Lease>,
+    ceiling_count: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lease {
+    pub limit: LimitName,
+    pub agent: AgentId,
+    pub pod: Arc<str>,
+    /// Who opened it. Empty if there was no authentication.
+    pub caller: Arc<str>,
+    pub capabilities: Capabilities,
+    /// The longest `lease_ttl + grace` that its agent can be acting on.
+    pub longest_lifetime: Duration,
+    /// A slot that is missing has a ceiling of 0.
+    pub ceilings: BTreeMap<SlotId, Ceiling>,
+    pub evicted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ceiling {
+    pub name: SlotName,
+    pub permits: u32,
+}
+
+impl Leases {
+    pub fn get(&self, id: LeaseId) -> Option<&Lease> {
+        self.by_id.get(&id)
     }
 
-    pub(super) fn open_lease(&mut self, id: LeaseId, change: OpenLease) -> Result<Applied, Fault> {
-        let name = parse_name("limit", &change.limit)?;
-        self.check_can_open(&name)?;
-        let limit = self.limits.entry(name).or_default();
-        limit.leases.insert(id);
-        let record = LeaseRecord {
-            limit: change.limit,
-            agent_id: change.agent_id,
-            pod: change.pod,
-            caller: change.caller,
-            longest_term_ms: limit.term_ms(),
-            ..Default::default()
+    pub fn all(&self) -> impl Iterator<Item = (LeaseId, &Lease)> {
+        self.by_id.iter().map(|(id, lease)| (*id, lease))
+    }
+
+    pub fn ids_after(&self, id: LeaseId) -> impl Iterator<Item = LeaseId> {
+        self.by_id.range((Bound::Excluded(id), Bound::Unbounded)).map(|(id, _)| *id)
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn ceiling_count(&self) -> usize {
+        self.ceiling_count
+    }
+
+    pub(super) fn open(&mut self, id: LeaseId, open: OpenLease, longest_lifetime: Duration) {
+        let OpenLease { limit, agent, pod, caller, capabilities } = open;
+        self.insert(
+            id,
+            Lease {
+                limit,
+                agent,
+                pod,
+                caller,
+                capabilities,
+                longest_lifetime,
+                ceilings: BTreeMap::new(),
+                evicted: false,
+            },
+        );
+    }
+
+    pub(super) fn insert(&mut self, id: LeaseId, lease: Lease) {
+        self.ceiling_count += lease.ceilings.len();
+        self.by_id.insert(id, lease);
+    }
+
+    pub(super) fn remove(&mut self, id: LeaseId) -> Option<Lease> {
+        self.by_id.remove(&id).inspect(|lease| self.ceiling_count -= lease.ceilings.len())
+    }
+
+    pub(super) fn set_ceiling(&mut self, slot: SlotRef, name: SlotName, permits: u32) -> Applied {
+        let Some(Lease { ceilings, .. }) = self.by_id.get_mut(&slot.lease) else { return Applied::Nothing };
+        self.ceiling_count -= ceilings.len();
+        match permits {
+            0 => ceilings.remove(&slot.slot),
+            _ => ceilings.insert(slot.slot, Ceiling { name, permits }),
         };
-        self.leases.insert(id, record);
-        Ok(Applied::LeaseOpened(id))
+        self.ceiling_count += ceilings.len();
+        Applied::CeilingSet(slot, permits)
     }
 
-    pub(super) fn set_ceiling(&mut self, change: SetCeiling) -> Applied {
-        let account = Account::new(change.lease_id, change.slot);
-        let Some(lease) = self.leases.get_mut(&account.lease) else { return Applied::Nothing };
-        self.slots -= lease.slots.len();
-        match change {
-            SetCeiling { slot, ceiling: 0, .. } => lease.slots.remove(&slot),
-            SetCeiling { slot, ceiling, class, key, .. } => {
-                lease.slots.insert(slot, SlotRecord { ceiling, class, key })
-            }
-        };
-        self.slots += lease.slots.len();
-        Applied::CeilingSet(account, change.ceiling)
+    pub(super) fn lower_ceiling(&mut self, slot: SlotRef, permits: u32) {
+        if let Some(old) = self.get(slot.lease).and_then(|lease| lease.ceilings.get(&slot.slot)) {
+            self.set_ceiling(slot, old.name.clone(), permits);
+        }
     }
 
-    pub(super) fn evict_lease(&mut self, author: &Author, change: EvictLease) -> Result<Applied, Fault> {
-        let id = LeaseId(change.lease_id);
-        let lease = self.leases.get_mut(&id).ok_or(Fault::UnknownLease(id))?;
+    pub(super) fn set_capabilities(&mut self, id: LeaseId, capabilities: Capabilities) {
+        self.by_id.entry(id).and_modify(|lease| lease.capabilities = capabilities);
+    }
+
+    pub(super) fn lengthen(&mut self, id: LeaseId, lifetime: Duration) {
+        self.by_id
+            .entry(id)
+            .and_modify(|lease| lease.longest_lifetime = lease.longest_lifetime.max(lifetime));
+    }
+
+    pub(super) fn shorten(&mut self, id: LeaseId, lifetime: Duration) -> Applied {
+        self.by_id.entry(id).and_modify(|lease| lease.longest_lifetime = lifetime);
+        Applied::LeaseShortened(id)
+    }
+
+    pub(super) fn evict(&mut self, id: LeaseId) -> Result<&Lease, Fault> {
+        let lease = self.by_id.get_mut(&id).ok_or(Fault::UnknownLease(id))?;
         lease.evicted = true;
-        let (before, after) = (lease.pod.clone(), if change.force { "forced out" } else { "evicted" }.into());
-        let differences = vec![Difference { field: format!("leases.{}", id.0), before, after }];
-        let revision = Revision { limit: lease.limit.clone(), action: "evicted".into(), differences };
-        self.put_on_record(author, revision);
-        Ok(if change.force { self.end_lease(id, true) } else { Applied::LeaseEvicted(id) })
-    }
-
-    pub(super) fn end_lease(&mut self, id: LeaseId, forced: bool) -> Applied {
-        let Some(lease) = self.leases.remove(&id) else { return Applied::Nothing };
-        self.slots -= lease.slots.len();
-        if let Some(limit) = self.limits.get_mut(lease.limit.as_str()) {
-            limit.leases.remove(&id);
-        }
-        self.settle_if_unleased(&lease.limit);
-        Applied::LeaseEnded { lease: id, forced }
+        Ok(lease)
     }
 }

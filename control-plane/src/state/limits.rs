@@ -1,248 +1,223 @@
-//! Applies changes to limits (R8).
+//! All the limits. A change is first planned, which can fail, and then made, which cannot.
 
-use fleetcap_proto::{
-    LimitName,
-    internal::{Author, DeleteLimit, LimitRecord, MarkEnforced, RevertLimit, Revision, SetLimit, Temporary},
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
 };
-use prost::Message;
 
-use super::{Applied, Limit, State, caps, history::revision, settings};
-use crate::fault::{Fault, parse_name};
+use fleetcap_proto::{LeaseId, LimitName, words::Action};
+
+use super::{Applied, Definition, Limit, Patch, Revision, SetLimit, Settings, limit::check_reservations};
+use crate::fault::Fault;
 
 pub const MAX_LIMITS: usize = 100_000;
 /// Keeps a snapshot within what a node will take, however many limits have long lists of keys.
-const MAX_SETTINGS_BYTES: usize = 64 << 20;
-/// The most that an entry of a map takes beyond its name, when encoded.
-const ENTRY_OVERHEAD: usize = 10;
+const MAX_LIST_BYTES: usize = 64 << 20;
 
-impl Limit {
-    /// Whether no pod can be acting on looser settings than the present ones.
-    pub fn is_obeyed(&self) -> bool {
-        let record = &self.record;
-        (record.promised, record.promised_hold, record.promised_observe, record.promised_looser_parts)
-            == (record.max_concurrent, record.hold, record.observe, false)
-    }
-
-    /// Counts show that a cap is obeyed. Only a pod can say that it has stopped holding or observing.
-    pub fn awaits_acknowledgements(&self) -> bool {
-        let record = &self.record;
-        (record.promised_hold && !record.hold) || (record.promised_observe && !record.observe)
-    }
-
-    /// How long calls can outlast a renewal under the present settings.
-    pub fn term_ms(&self) -> u32 {
-        self.record.lease_ttl_ms.saturating_add(self.record.grace_ms)
-    }
-
-    fn mark_enforced(&mut self) {
-        self.record.promised = self.record.max_concurrent;
-        self.record.promised_hold = self.record.hold;
-        self.record.promised_observe = self.record.observe;
-        self.record.promised_looser_parts = false;
-    }
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    by_name: BTreeMap<LimitName, Limit>,
+    /// Those that are under a temporary change, by when it ends.
+    temporaries: BTreeSet<(u64, LimitName)>,
+    list_bytes: usize,
 }
 
-impl State {
-    pub(super) fn set_limit(
-        &mut self,
-        index: u64,
-        author: &Author,
-        change: SetLimit,
-    ) -> Result<Applied, Fault> {
-        let name = parse_name("name", &change.name)?;
-        let old = self.live_record(&name);
-        check_version(change.if_version, old.map_or(0, |record| record.version))?;
-        if old.is_none() && change.revert_after_ms.is_some() {
-            return Err(Fault::UnknownLimit(name));
-        }
-        if old.is_none() && change.max_concurrent.is_none() {
-            return Err(Fault::invalid("max_concurrent", format!("it is required to create \"{name}\"")));
-        }
-        let base = old.cloned().unwrap_or_else(settings::default_record);
-        let (defines_classes, temporary) =
-            (change.classes.is_some(), temporary_after(&base, &change, author));
-        let new = LimitRecord { temporary, ..settings::changed(base, change) };
-        // A lowering on its own always succeeds, and scales the reservations down.
-        if defines_classes {
-            check_reservations(&new)?;
-        }
-        self.check_room([(&name, &new)])?;
-        if old != Some(&new) {
-            self.put_on_record(author, revision(&name, old, Some(&new)));
-            self.replace_settings(&name, index, new);
-        }
-        Ok(Applied::LimitSet(name))
+/// A change to one limit that has been checked.
+pub(super) struct Edit {
+    pub revision: Revision,
+    /// `None` deletes it.
+    pub definition: Option<Definition>,
+}
+
+impl Limits {
+    /// Tombstones included.
+    pub fn get(&self, name: &LimitName) -> Option<&Limit> {
+        self.by_name.get(name)
     }
 
-    pub(super) fn delete_limit(
-        &mut self,
-        index: u64,
-        author: &Author,
-        change: DeleteLimit,
-    ) -> Result<Applied, Fault> {
-        let name = parse_name("name", &change.name)?;
-        let old = &self.live_limit(&name)?.record;
-        check_version(change.if_version, old.version)?;
-        self.put_on_record(author, revision(&name, Some(old), None));
-        self.replace_or_delete(&name, index, None);
-        Ok(Applied::LimitDeleted(name))
+    pub fn live(&self, name: &LimitName) -> Result<&Limit, Fault> {
+        self.get(name).filter(|limit| !limit.deleted).ok_or_else(|| Fault::UnknownLimit(name.clone()))
+    }
+
+    /// In name order, tombstones included.
+    pub fn after(&self, name: &str) -> impl Iterator<Item = (&LimitName, &Limit)> + use<'_> {
+        self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded))
+    }
+
+    pub fn live_after(&self, name: &str) -> impl Iterator<Item = (&LimitName, &Limit)> + use<'_> {
+        self.after(name).filter(|(_, limit)| !limit.deleted)
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_name.len()
     }
 
     /// The limits whose temporary change is over by then, with their versions.
     pub fn due_to_revert(&self, unix_ms: u64) -> impl Iterator<Item = (LimitName, u64)> {
         let due = self.temporaries.iter().take_while(move |(until, _)| *until <= unix_ms);
-        due.map(|(_, name)| (name.clone(), self.limits[name].record.version))
+        due.map(|(_, name)| (name.clone(), self.by_name[name].version))
     }
 
-    pub(super) fn revert_limit(
-        &mut self,
-        index: u64,
-        author: &Author,
-        change: RevertLimit,
-    ) -> Result<Applied, Fault> {
-        let name = parse_name("name", &change.name)?;
-        let old = &self.live_limit(&name)?.record;
-        check_version(Some(change.version), old.version)?;
-        let new = settings::reverted(old);
-        self.put_on_record(
-            author,
-            Revision { action: "reverted".into(), ..revision(&name, Some(old), Some(&new)) },
-        );
-        self.replace_settings(&name, index, new);
-        Ok(Applied::LimitSet(name))
-    }
-
-    pub(super) fn end_restore_wait(&mut self) -> Applied {
-        self.restore_wait_ms = None;
-        for name in self.limits.keys().cloned().collect::<Vec<_>>() {
-            self.settle_if_unleased(name.as_str());
+    /// `None` if it would change nothing.
+    pub(super) fn plan_set(&self, change: SetLimit, unix_ms: u64) -> Result<Option<Edit>, Fault> {
+        let SetLimit { name, patch, if_version, revert_after } = change;
+        let old = self.live(&name).ok();
+        check_version(if_version, old.map_or(0, |limit| limit.version))?;
+        if old.is_none() && revert_after.is_some() {
+            return Err(Fault::UnknownLimit(name));
         }
-        Applied::RestoreWaitEnded
+        if old.is_none() && patch.max_concurrent.is_none() {
+            return Err(Fault::invalid("max_concurrent", format!("it is required to create \"{name}\"")));
+        }
+        let (base, defines_classes) =
+            (self.definition(&name).cloned().unwrap_or_default(), patch.classes.is_some());
+        let new = match revert_after {
+            Some(time) => base.changed_until(patch, unix_ms.saturating_add(time.as_millis() as u64)),
+            None => base.changed(patch),
+        };
+        // A lowering on its own always succeeds, and scales the reservations down.
+        if defines_classes {
+            check_reservations(&new.settings)?;
+        }
+        let edit = self.edit(&name, Some(new));
+        self.check_room(edit.as_slice())?;
+        Ok(edit)
     }
 
-    pub(super) fn live_record(&self, name: &LimitName) -> Option<&LimitRecord> {
-        self.live_limit(name).ok().map(|limit| &limit.record)
+    pub(super) fn plan_delete(&self, name: &LimitName, if_version: Option<u64>) -> Result<Edit, Fault> {
+        let old = self.live(name)?;
+        check_version(if_version, old.version)?;
+        Ok(Edit { revision: Revision::between(name, Some(&old.definition), None), definition: None })
     }
 
-    pub(super) fn check_room<'a>(
+    pub(super) fn plan_revert(&self, name: &LimitName, version: u64) -> Result<Edit, Fault> {
+        let old = self.live(name)?;
+        check_version(Some(version), old.version)?;
+        let new = Definition { settings: old.definition.lasting(), temporary: None };
+        let revision = Revision::between(name, Some(&old.definition), Some(&new));
+        Ok(Edit { revision: Revision { action: Action::Reverted, ..revision }, definition: Some(new) })
+    }
+
+    /// Settings that the list leaves out are reset.
+    pub(super) fn plan_apply(
         &self,
-        changes: impl IntoIterator<Item = (&'a LimitName, &'a LimitRecord)>,
-    ) -> Result<(), Fault> {
-        let (mut count, mut bytes) = (self.limits.len(), self.settings_bytes);
-        for (name, new) in changes {
-            let old = self.limits.get(name);
+        wanted: Vec<(LimitName, Patch)>,
+        prune: bool,
+    ) -> Result<Vec<Edit>, Fault> {
+        let (mut edits, mut named) = (Vec::new(), BTreeSet::new());
+        for (index, (name, patch)) in wanted.into_iter().enumerate() {
+            let new = self.replacement(&name, patch).map_err(|fault| fault.in_entry(index))?;
+            if !named.insert(name.clone()) {
+                return Err(Fault::invalid("name", format!("\"{name}\" appears twice")).in_entry(index));
+            }
+            edits.extend(self.edit(&name, Some(new)));
+        }
+        self.check_room(&edits)?;
+        let unwanted = self.live_after("").filter(|(name, _)| prune && !named.contains(*name));
+        edits.extend(unwanted.filter_map(|(name, _)| self.edit(name, None)));
+        Ok(edits)
+    }
+
+    pub(super) fn redefine(
+        &mut self,
+        name: &LimitName,
+        version: u64,
+        definition: Option<Definition>,
+    ) -> &Limit {
+        let mut limit = self.remove(name).unwrap_or_default();
+        limit.redefine(version, definition);
+        self.insert(name.clone(), limit);
+        &self.by_name[name]
+    }
+
+    /// R8: a mark counts only for the very version that the leader saw obeyed.
+    pub(super) fn mark_enforced(&mut self, name: LimitName, version: u64) -> Applied {
+        match self.by_name.get_mut(&name) {
+            Some(limit) if limit.version == version => {
+                limit.mark_enforced();
+                Applied::Enforced(name)
+            }
+            _ => Applied::Nothing,
+        }
+    }
+
+    /// With no leases there is nothing to drain.
+    pub(super) fn finish_if_unleased(&mut self, name: &LimitName) {
+        match self.by_name.get_mut(name).filter(|limit| limit.leases.is_empty()) {
+            Some(limit) if limit.deleted => drop(self.remove(name)),
+            Some(limit) => limit.mark_enforced(),
+            None => {}
+        }
+    }
+
+    pub(super) fn add_lease(&mut self, name: &LimitName, id: LeaseId) {
+        self.by_name.get_mut(name).expect("every lease has its limit").leases.insert(id);
+    }
+
+    pub(super) fn remove_lease(&mut self, name: &LimitName, id: LeaseId) {
+        self.by_name.get_mut(name).expect("every lease has its limit").leases.remove(&id);
+    }
+
+    pub(super) fn insert(&mut self, name: LimitName, limit: Limit) {
+        self.temporaries
+            .extend(limit.definition.temporary.as_ref().map(|it| (it.until_unix_ms, name.clone())));
+        self.list_bytes += limit.definition.list_bytes();
+        self.by_name.insert(name, limit);
+    }
+
+    fn remove(&mut self, name: &LimitName) -> Option<Limit> {
+        let limit = self.by_name.remove(name)?;
+        if let Some(temporary) = &limit.definition.temporary {
+            self.temporaries.remove(&(temporary.until_unix_ms, name.clone()));
+        }
+        self.list_bytes -= limit.definition.list_bytes();
+        Some(limit)
+    }
+
+    fn definition(&self, name: &LimitName) -> Option<&Definition> {
+        self.live(name).ok().map(|limit| &limit.definition)
+    }
+
+    fn edit(&self, name: &LimitName, definition: Option<Definition>) -> Option<Edit> {
+        let old = self.definition(name);
+        (old != definition.as_ref())
+            .then(|| Edit { revision: Revision::between(name, old, definition.as_ref()), definition })
+    }
+
+    fn replacement(&self, name: &LimitName, patch: Patch) -> Result<Definition, Fault> {
+        if patch.max_concurrent.is_none() {
+            return Err(Fault::invalid("max_concurrent", "it is required"));
+        }
+        let old = self.definition(name).cloned().unwrap_or_default();
+        let (before, after) = (old.lasting(), Settings::default().with(patch));
+        // A limit that was lowered under its reservations can be listed and applied again.
+        if (after.max_concurrent, &after.classes) != (before.max_concurrent, &before.classes) {
+            check_reservations(&after)?;
+        }
+        Ok(old.replaced(after))
+    }
+
+    fn check_room(&self, edits: &[Edit]) -> Result<(), Fault> {
+        let (mut count, mut bytes) = (self.by_name.len(), self.list_bytes);
+        for Edit { revision, definition } in edits {
+            let old = self.get(&revision.limit);
             count += usize::from(old.is_none());
-            bytes = bytes + parts_bytes(new) - old.map_or(0, |limit| parts_bytes(&limit.record));
+            bytes += definition.as_ref().map_or(0, Definition::list_bytes);
+            bytes -= old.map_or(0, |limit| limit.definition.list_bytes());
         }
         if count > MAX_LIMITS {
             return Err(Fault::Exhausted(format!(
                 "a cluster holds at most {MAX_LIMITS} limits; delete some"
             )));
         }
-        if bytes > MAX_SETTINGS_BYTES.max(self.settings_bytes) {
-            let most = MAX_SETTINGS_BYTES >> 20;
+        if bytes > MAX_LIST_BYTES.max(self.list_bytes) {
+            let most = MAX_LIST_BYTES >> 20;
             return Err(Fault::Exhausted(format!(
                 "a cluster holds at most {most} MiB of classes and key_overrides"
             )));
         }
         Ok(())
     }
-
-    pub(super) fn replace_or_delete(&mut self, name: &LimitName, index: u64, settings: Option<LimitRecord>) {
-        let tombstone = || {
-            let old = self.limits[name].record.clone();
-            LimitRecord {
-                max_concurrent: 0,
-                hold: false,
-                observe: false,
-                deleted: true,
-                temporary: None,
-                ..old
-            }
-        };
-        self.replace_settings(name, index, settings.unwrap_or_else(tombstone));
-    }
-
-    pub(super) fn mark_enforced(&mut self, change: MarkEnforced) -> Result<Applied, Fault> {
-        let name = parse_name("name", &change.name)?;
-        match self.limits.get_mut(&name) {
-            Some(limit) if limit.record.version == change.version => {
-                limit.mark_enforced();
-                Ok(Applied::Enforced(name))
-            }
-            _ => Ok(Applied::Nothing),
-        }
-    }
-
-    /// A limit made over a tombstone inherits its promise and its leases.
-    fn replace_settings(&mut self, name: &LimitName, index: u64, settings: LimitRecord) {
-        let limit = self.limits.entry(name.clone()).or_default();
-        revert_key(name, &limit.record).map(|key| self.temporaries.remove(&key));
-        self.temporaries.extend(revert_key(name, &settings));
-        self.settings_bytes = self.settings_bytes + parts_bytes(&settings) - parts_bytes(&limit.record);
-        limit.record = LimitRecord {
-            version: index,
-            promised: limit.record.promised.max(settings.max_concurrent),
-            promised_hold: limit.record.promised_hold || settings.hold,
-            promised_observe: limit.record.promised_observe || settings.observe,
-            promised_looser_parts: limit.record.promised_looser_parts
-                || caps::tightens_a_part(&limit.record, &settings),
-            ..settings
-        };
-        // Longer terms reach a lease's record with this entry, so before any agent can be told them.
-        for id in &limit.leases {
-            if let Some(lease) = self.leases.get_mut(id) {
-                lease.longest_term_ms = lease.longest_term_ms.max(limit.term_ms());
-            }
-        }
-        self.settle_if_unleased(name.as_str());
-    }
-
-    /// With no leases there is nothing to drain, unless they are those of the cluster that a backup came from.
-    pub(super) fn settle_if_unleased(&mut self, name: &str) {
-        if self.restore_wait_ms.is_some() {
-            return;
-        }
-        let Some(limit) = self.limits.get_mut(name).filter(|limit| limit.leases.is_empty()) else { return };
-        limit.mark_enforced();
-        if limit.record.deleted {
-            self.settings_bytes -= parts_bytes(&limit.record);
-            self.limits.remove(name);
-        }
-    }
-}
-
-/// Another temporary change moves the end, but not what is gone back to. A lasting one settles the fields it sets.
-fn temporary_after(old: &LimitRecord, change: &SetLimit, author: &Author) -> Option<Temporary> {
-    let displaced = settings::displaced(old);
-    let (lasting, until_unix_ms) = match change.revert_after_ms {
-        Some(after) => (
-            settings::overlay(&settings::only(&settings::of(old), change), &displaced),
-            author.unix_ms.saturating_add(after),
-        ),
-        None => (settings::except(&displaced, change), old.temporary.as_ref()?.until_unix_ms),
-    };
-    (lasting != SetLimit::default()).then_some(Temporary { lasting: Some(lasting), until_unix_ms })
-}
-
-pub(super) fn revert_key(name: &LimitName, record: &LimitRecord) -> Option<(u64, LimitName)> {
-    Some((record.temporary.as_ref()?.until_unix_ms, name.clone()))
-}
-
-pub(super) fn check_reservations(record: &LimitRecord) -> Result<(), Fault> {
-    let (reserved, cap) = (caps::total_reserved(record), record.max_concurrent);
-    if reserved > cap.into() {
-        let problem = format!("they reserve {reserved} permits, and max_concurrent is {cap}; reserve fewer");
-        return Err(Fault::invalid("classes", problem));
-    }
-    Ok(())
-}
-
-pub(super) fn parts_bytes(record: &LimitRecord) -> usize {
-    let classes = record.classes.iter().map(|(name, class)| name.len() + class.encoded_len());
-    let parts =
-        classes.chain(record.key_overrides.keys().map(String::len)).map(|bytes| bytes + ENTRY_OVERHEAD);
-    parts.chain(record.temporary.as_ref().map(Message::encoded_len)).sum()
 }
 
 fn check_version(expected: Option<u64>, actual: u64) -> Result<(), Fault> {

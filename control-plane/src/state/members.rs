@@ -1,45 +1,59 @@
-//! Applies changes to the cluster's members. The leader has checked them, one at a time.
+//! The cluster's nodes. The leader has checked each change to them, one at a time.
 
 use std::collections::BTreeMap;
 
-use fleetcap_proto::internal::{ChangeMember, Cluster, MemberRecord};
+use fleetcap_proto::internal::Cluster;
 use raft::prelude::ConfState;
 
-use super::{Applied, State};
+/// By Raft id.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Members(BTreeMap<u64, Member>);
 
-impl State {
-    /// Before its first snapshot, a cluster's members start as its founders.
-    pub fn or_founded_by(mut self, cluster: &Cluster) -> Self {
-        if self.members.is_empty() {
-            // With no address, since each node may know a founder by another.
-            self.members.extend(cluster.founders.iter().map(|founder| {
-                (founder.raft_id, MemberRecord { node_id: founder.node_id.clone(), ..Default::default() })
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub node_id: String,
+    /// Where it was when it was added. Empty for a founder, since each node may know that by another address.
+    pub address: String,
+    /// It gets the log, but has no vote yet.
+    pub learner: bool,
+}
+
+impl Members {
+    pub(super) fn new(by_id: BTreeMap<u64, Member>) -> Self {
+        Self(by_id)
+    }
+
+    pub fn all(&self) -> &BTreeMap<u64, Member> {
+        &self.0
+    }
+
+    pub fn voters(&self) -> impl Iterator<Item = u64> + Clone {
+        self.0.iter().filter(|(_, member)| !member.learner).map(|(id, _)| *id)
+    }
+
+    pub fn conf_state(&self) -> ConfState {
+        let learners = self.0.iter().filter(|(_, member)| member.learner).map(|(id, _)| *id);
+        ConfState::from((self.voters(), learners))
+    }
+
+    pub(super) fn or_founders_of(mut self, cluster: &Cluster) -> Self {
+        if self.0.is_empty() {
+            self.0.extend(cluster.founders.iter().map(|founder| {
+                (
+                    founder.raft_id,
+                    Member { node_id: founder.node_id.clone(), address: String::new(), learner: false },
+                )
             }));
         }
         self
     }
 
-    /// By Raft id.
-    pub fn members(&self) -> &BTreeMap<u64, MemberRecord> {
-        &self.members
-    }
-
-    pub fn voters(&self) -> impl Iterator<Item = u64> + Clone {
-        self.members.iter().filter(|(_, member)| !member.learner).map(|(id, _)| *id)
-    }
-
-    pub fn conf_state(&self) -> ConfState {
-        let learners = self.members.iter().filter(|(_, member)| member.learner).map(|(id, _)| *id);
-        ConfState::from((self.voters(), learners))
-    }
-
-    pub(super) fn change_member(&mut self, ChangeMember { raft_id, member }: ChangeMember) -> Applied {
+    pub(super) fn change(&mut self, raft_id: u64, member: Option<Member>) {
         match member {
             // raft-rs, too, refuses to be left with no voter.
-            None | Some(MemberRecord { learner: true, .. }) if self.voters().eq([raft_id]) => None,
-            Some(member) => self.members.insert(raft_id, member),
-            None => self.members.remove(&raft_id),
+            None | Some(Member { learner: true, .. }) if self.voters().eq([raft_id]) => None,
+            Some(member) => self.0.insert(raft_id, member),
+            None => self.0.remove(&raft_id),
         };
-        Applied::MemberChanged
     }
 }

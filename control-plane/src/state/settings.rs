@@ -1,82 +1,161 @@
-//! A limit's settings as sets of fields, which can be laid over one another.
+//! What an operator can set on a limit.
+//!
+//! To add a setting, add a line to the list. The compiler then finds each place that must know of it.
 
-use fleetcap_proto::internal::{Classes, KeyCap, KeyOverrides, LimitRecord, SetLimit};
+use std::{collections::BTreeMap, time::Duration};
 
-pub const DEFAULT_LEASE_TTL_MS: u32 = 10_000;
-pub const DEFAULT_GRACE_MS: u32 = 5_000;
+use fleetcap_proto::{
+    Capabilities, Version,
+    words::{Fairness, Mode, OnOutage},
+};
 
-macro_rules! for_each_field {
-    (|$one:ident, $other:ident| $combined:expr) => {
-        for_each_field!(
-            $one, $other, $combined;
-            max_concurrent, lease_ttl_ms, grace_ms, hold, observe, classes, per_key_max, key_overrides
-        )
-    };
-    ($one:ident, $other:ident, $combined:expr; $($field:ident),*) => {
-        SetLimit {
-            $($field: {
-                let ($one, $other) = (&$one.$field, &$other.$field);
-                $combined.cloned()
-            },)*
-            ..Default::default()
+pub const UNCAPPED: u32 = u32::MAX;
+
+macro_rules! settings {
+    ($($field:ident: $type:ty = $default:expr,)*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Settings {
+            $(pub $field: $type,)*
+        }
+
+        /// Some of the settings.
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct Patch {
+            $(pub $field: Option<$type>,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        impl Settings {
+            pub fn with(self, patch: Patch) -> Self {
+                Self { $($field: patch.$field.unwrap_or(self.$field),)* }
+            }
+        }
+
+        impl From<Settings> for Patch {
+            fn from(settings: Settings) -> Self {
+                Self { $($field: Some(settings.$field),)* }
+            }
+        }
+
+        impl Patch {
+            /// Its own settings, and `other`'s where it has none.
+            pub fn or(self, other: Self) -> Self {
+                Self { $($field: self.$field.or(other.$field),)* }
+            }
+
+            /// Those of its settings that `other` has too.
+            pub fn only(self, other: &Self) -> Self {
+                Self { $($field: self.$field.filter(|_| other.$field.is_some()),)* }
+            }
+
+            /// Those of its settings that `other` lacks.
+            pub fn except(self, other: &Self) -> Self {
+                Self { $($field: self.$field.filter(|_| other.$field.is_none()),)* }
+            }
         }
     };
 }
 
-/// `top`'s fields, and `base`'s where it has none.
-pub fn overlay(base: &SetLimit, top: &SetLimit) -> SetLimit {
-    for_each_field!(|base, top| top.as_ref().or(base.as_ref()))
+settings! {
+    max_concurrent: u32 = 0,
+    lease_ttl: Duration = Duration::from_secs(10),
+    grace: Duration = Duration::from_secs(5),
+    on_outage: OnOutage = OnOutage::Stop,
+    mode: Mode = Mode::Enforce,
+    classes: BTreeMap<String, Class> = BTreeMap::new(),
+    per_key_max: Option<u32> = None,
+    key_overrides: BTreeMap<String, u32> = BTreeMap::new(),
+    fairness: Fairness = Fairness::Pods,
 }
 
-/// Those of `settings` that `mask` has a value for.
-pub fn only(settings: &SetLimit, mask: &SetLimit) -> SetLimit {
-    for_each_field!(|settings, mask| settings.as_ref().filter(|_| mask.is_some()))
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Class {
+    pub reserved: u32,
+    pub lendable: u32,
+    pub max: Option<u32>,
+    pub share: u32,
 }
 
-pub fn except(settings: &SetLimit, mask: &SetLimit) -> SetLimit {
-    for_each_field!(|settings, mask| settings.as_ref().filter(|_| mask.is_none()))
-}
-
-/// Every field, as it is in force.
-pub fn of(record: &LimitRecord) -> SetLimit {
-    SetLimit {
-        max_concurrent: Some(record.max_concurrent),
-        lease_ttl_ms: Some(record.lease_ttl_ms),
-        grace_ms: Some(record.grace_ms),
-        hold: Some(record.hold),
-        observe: Some(record.observe),
-        classes: Some(Classes { by_name: record.classes.clone() }),
-        per_key_max: Some(KeyCap { max: record.per_key_max }),
-        key_overrides: Some(KeyOverrides { by_key: record.key_overrides.clone() }),
-        ..Default::default()
+impl Default for Class {
+    fn default() -> Self {
+        Self { reserved: 0, lendable: 0, max: None, share: 1 }
     }
 }
 
-pub fn default_record() -> LimitRecord {
-    LimitRecord { lease_ttl_ms: DEFAULT_LEASE_TTL_MS, grace_ms: DEFAULT_GRACE_MS, ..Default::default() }
-}
-
-/// `base` with the fields that `change` has.
-pub fn changed(base: LimitRecord, change: SetLimit) -> LimitRecord {
-    LimitRecord {
-        max_concurrent: change.max_concurrent.unwrap_or(base.max_concurrent),
-        lease_ttl_ms: change.lease_ttl_ms.unwrap_or(base.lease_ttl_ms),
-        grace_ms: change.grace_ms.unwrap_or(base.grace_ms),
-        hold: change.hold.unwrap_or(base.hold),
-        observe: change.observe.unwrap_or(base.observe),
-        classes: change.classes.map_or(base.classes, |classes| classes.by_name),
-        per_key_max: change.per_key_max.map_or(base.per_key_max, |cap| cap.max),
-        key_overrides: change.key_overrides.map_or(base.key_overrides, |overrides| overrides.by_key),
-        ..base
+impl Patch {
+    /// The oldest cluster version that has all its settings.
+    pub fn version(&self) -> Version {
+        let Self {
+            max_concurrent: _,
+            lease_ttl: _,
+            grace: _,
+            on_outage: _,
+            mode: _,
+            classes: _,
+            per_key_max: _,
+            key_overrides: _,
+            fairness,
+        } = self;
+        // An older node drops the field, which does no harm while it is the default.
+        if *fairness == Some(Fairness::Callers) { Version::FAIRNESS } else { Version::FIRST }
     }
 }
 
-/// The fields that a temporary change has displaced. None, if there is no such change.
-pub fn displaced(record: &LimitRecord) -> SetLimit {
-    record.temporary.as_ref().and_then(|temporary| temporary.lasting.clone()).unwrap_or_default()
-}
+impl Settings {
+    /// How long a pod's calls can outlast its last renewal.
+    pub fn lease_lifetime(&self) -> Duration {
+        self.lease_ttl + self.grace
+    }
 
-/// The limit as it will be when any temporary change has ended.
-pub fn reverted(record: &LimitRecord) -> LimitRecord {
-    LimitRecord { temporary: None, ..changed(record.clone(), displaced(record)) }
+    /// What an agent must be able to do to obey them, each with its setting as operators write it.
+    pub fn requirements(&self) -> impl Iterator<Item = (Capabilities, &'static str)> + Clone + use<> {
+        // The leader enforces caps by what it grants, and every agent keeps to a lease's times.
+        let Self {
+            on_outage,
+            mode,
+            max_concurrent: _,
+            lease_ttl: _,
+            grace: _,
+            classes: _,
+            per_key_max: _,
+            key_overrides: _,
+            fairness: _,
+        } = self;
+        let hold = (*on_outage == OnOutage::Hold).then_some((Capabilities::HOLD, "on_outage: hold"));
+        hold.into_iter().chain((*mode == Mode::Observe).then_some((Capabilities::OBSERVE, "mode: observe")))
+    }
+
+    /// The empty name is for calls that name no class.
+    pub fn has_class(&self, class: &str) -> bool {
+        class.is_empty() || self.classes.contains_key(class)
+    }
+
+    /// Calls that name no class have no cap of their own, and a class that is not defined gets nothing.
+    pub fn class_cap(&self, class: &str) -> u32 {
+        match self.classes.get(class) {
+            Some(class) => class.max.unwrap_or(UNCAPPED),
+            None if class.is_empty() => UNCAPPED,
+            None => 0,
+        }
+    }
+
+    pub fn key_cap(&self, key: &str) -> u32 {
+        self.key_overrides.get(key).copied().or(self.per_key_max).unwrap_or(UNCAPPED)
+    }
+
+    pub fn total_reserved(&self) -> u64 {
+        self.classes.values().map(|class| u64::from(class.reserved)).sum()
+    }
+
+    pub fn lowers_a_class_or_key_of(&self, old: &Self) -> bool {
+        let mut keys = old.key_overrides.keys().chain(self.key_overrides.keys());
+        old.classes.keys().any(|class| self.class_cap(class) < old.class_cap(class))
+            || self.per_key_max.unwrap_or(UNCAPPED) < old.per_key_max.unwrap_or(UNCAPPED)
+            || keys.any(|key| self.key_cap(key) < old.key_cap(key))
+    }
 }

@@ -1,8 +1,14 @@
-use fleetcap_proto::internal::{
-    ClassRecord, Classes, DeleteLimit, EndLease, KeyCap, KeyOverrides, MarkEnforced, OpenLease, SetLimit,
+use fleetcap_proto::{
+    AgentId, Capabilities,
+    words::{Mode, OnOutage},
 };
 
 use super::*;
+
+fn name() -> LimitName {
+    "v".parse().unwrap()
+}
+use crate::state::{Class, OpenLease, Patch};
 
 #[derive(Default)]
 struct Log {
@@ -20,42 +26,48 @@ impl Log {
         )
     }
 
-    fn set(&mut self, change: SetLimit) -> Result<Applied, Fault> {
-        self.apply(Change::SetLimit(SetLimit { name: "v".into(), ..change }))
+    fn set(&mut self, change: Patch) -> Result<Applied, Fault> {
+        self.apply(Change::SetLimit(SetLimit::new(name(), change)))
     }
 
     fn set_cap(&mut self, cap: u32) -> u64 {
-        self.set(SetLimit { max_concurrent: Some(cap), ..Default::default() }).unwrap();
-        self.limit().record.version
+        self.set(Patch { max_concurrent: Some(cap), ..Default::default() }).unwrap();
+        self.limit().version
     }
 
     fn open(&mut self) -> LeaseId {
-        self.apply(Change::OpenLease(OpenLease { limit: "v".into(), ..Default::default() })).unwrap();
+        self.apply(Change::OpenLease(OpenLease {
+            limit: name(),
+            agent: AgentId(1),
+            pod: "".into(),
+            caller: "".into(),
+            capabilities: Capabilities::HOLD,
+        }))
+        .unwrap();
         LeaseId(self.index)
     }
 
     fn mark_enforced(&mut self, version: u64) {
-        self.apply(Change::MarkEnforced(MarkEnforced { name: "v".into(), version })).unwrap();
+        self.apply(Change::MarkEnforced { name: name(), version }).unwrap();
     }
 
     fn delete(&mut self) {
-        self.apply(Change::DeleteLimit(DeleteLimit { name: "v".into(), if_version: None })).unwrap();
+        self.apply(Change::DeleteLimit { name: name(), if_version: None }).unwrap();
     }
 
     fn limit(&self) -> &Limit {
-        self.state.limit("v").unwrap()
+        self.state.limits.get(&name()).unwrap()
     }
 }
 
 #[test]
-fn the_parts_that_a_deposed_leader_left_are_no_part_of_the_next_list() {
-    use fleetcap_proto::internal::{ApplyLimits, SetLimit};
+fn the_chunks_that_a_deposed_leader_left_are_no_part_of_the_next_list() {
     let mut log = Log::default();
-    let limits = vec![SetLimit { name: "half".into(), max_concurrent: Some(1), ..Default::default() }];
-    log.apply(Change::ApplyLimits(ApplyLimits { limits, more_follow: true, prune: false })).unwrap();
+    let limits = vec![(name(), Patch { max_concurrent: Some(1), ..Default::default() })];
+    log.apply(Change::ApplyLimits { limits, more_follow: true, prune: false }).unwrap();
     log.state.apply(2, 2, Command::default()).unwrap();
     assert_eq!(
-        log.apply(Change::ApplyLimits(ApplyLimits::default())),
+        log.apply(Change::ApplyLimits { limits: Vec::new(), more_follow: false, prune: false }),
         Ok(Applied::LimitsApplied(Vec::new()))
     );
 }
@@ -65,10 +77,10 @@ fn an_entry_decided_in_another_term_has_no_effect() {
     let mut log = Log::default();
     log.set_cap(5);
     let lease = log.open();
-    let expiry = Some(Change::EndLease(EndLease { lease_id: lease.0 }));
+    let expiry = Some(Change::EndLease(lease));
     let applied = log.state.apply(9, 2, Command { decided_term: 1, change: expiry, ..Default::default() });
     assert_eq!(applied, Ok(Applied::Nothing));
-    assert!(log.state.lease(lease).is_some());
+    assert!(log.state.leases.get(lease).is_some());
 }
 
 #[test]
@@ -80,46 +92,50 @@ fn a_stale_enforced_mark_is_ignored_even_when_the_cap_is_the_same_again() {
     log.set_cap(2);
     let second = log.set_cap(1);
     log.mark_enforced(first);
-    assert_eq!(log.limit().record.promised, 2);
+    assert_eq!(log.limit().loosest.max_concurrent, 2);
     log.mark_enforced(second);
-    assert_eq!(log.limit().record.promised, 1);
+    assert_eq!(log.limit().loosest.max_concurrent, 1);
 }
 
 #[test]
 fn going_from_hold_to_stop_is_a_lowering() {
     let mut log = Log::default();
-    log.set(SetLimit { max_concurrent: Some(5), hold: Some(true), ..Default::default() }).unwrap();
+    log.set(Patch { max_concurrent: Some(5), on_outage: Some(OnOutage::Hold), ..Default::default() })
+        .unwrap();
     log.open();
     assert!(log.limit().is_obeyed());
-    log.set(SetLimit { hold: Some(false), ..Default::default() }).unwrap();
+    log.set(Patch { on_outage: Some(OnOutage::Stop), ..Default::default() }).unwrap();
     assert!(!log.limit().is_obeyed());
 }
 
 #[test]
 fn a_limit_made_again_inherits_the_tombstones_promise_and_leases_but_not_its_settings() {
     let mut log = Log::default();
-    log.set(SetLimit { max_concurrent: Some(50), grace_ms: Some(1), ..Default::default() }).unwrap();
+    log.set(Patch { max_concurrent: Some(50), grace: Some(Duration::ZERO), ..Default::default() }).unwrap();
     let lease = log.open();
     log.delete();
     log.set_cap(10);
-    assert_eq!((log.limit().record.promised, log.limit().record.grace_ms), (50, DEFAULT_GRACE_MS));
+    assert_eq!(
+        (log.limit().loosest.max_concurrent, log.limit().settings().grace),
+        (50, Settings::default().grace)
+    );
     assert!(log.limit().leases.contains(&lease));
 
     log.delete();
-    log.apply(Change::EndLease(EndLease { lease_id: lease.0 })).unwrap();
+    log.apply(Change::EndLease(lease)).unwrap();
     assert_eq!(State { history: Default::default(), ..log.state }, State::default());
 }
 
 #[test]
-fn a_shorter_term_never_shortens_the_wait_for_an_older_lease() {
+fn a_shorter_lifetime_never_shortens_the_wait_for_an_older_lease() {
     let mut log = Log::default();
     log.set_cap(5);
     let old = log.open();
-    log.set(SetLimit { lease_ttl_ms: Some(60_000), ..Default::default() }).unwrap();
-    log.set(SetLimit { lease_ttl_ms: Some(1_000), ..Default::default() }).unwrap();
+    log.set(Patch { lease_ttl: Some(Duration::from_secs(60)), ..Default::default() }).unwrap();
+    log.set(Patch { lease_ttl: Some(Duration::from_secs(1)), ..Default::default() }).unwrap();
     let new = log.open();
-    let terms = [old, new].map(|id| log.state.lease(id).unwrap().longest_term_ms);
-    assert_eq!(terms, [65_000, 6_000]);
+    let lifetimes = [old, new].map(|id| log.state.leases.get(id).unwrap().longest_lifetime.as_secs());
+    assert_eq!(lifetimes, [65, 6]);
     assert_eq!(State::decode(&log.state.encode()).unwrap(), log.state);
 }
 
@@ -128,29 +144,27 @@ fn setting_the_same_values_keeps_the_version_and_a_stale_version_changes_nothing
     let mut log = Log::default();
     let version = log.set_cap(5);
     assert_eq!(log.set_cap(5), version);
-    let stale = log.set(SetLimit { max_concurrent: Some(9), if_version: Some(0), ..Default::default() });
+    let patch = Patch { max_concurrent: Some(9), ..Default::default() };
+    let stale = log.apply(Change::SetLimit(SetLimit { if_version: Some(0), ..SetLimit::new(name(), patch) }));
     assert_eq!(stale, Err(Fault::StaleVersion { expected: 0, actual: version }));
-    assert_eq!(log.limit().record.max_concurrent, 5);
+    assert_eq!(log.limit().settings().max_concurrent, 5);
 }
 
-fn classes(classes: &[(&str, u32, Option<u32>)]) -> SetLimit {
+fn classes(classes: &[(&str, u32, Option<u32>)]) -> Patch {
     let record = |&(name, reserved, max): &(&str, u32, _)| {
-        (name.into(), ClassRecord { reserved, lendable: 0, max, share: 1 })
+        (name.into(), Class { reserved, lendable: 0, max, share: 1 })
     };
-    SetLimit {
-        classes: Some(Classes { by_name: classes.iter().map(record).collect() }),
-        ..Default::default()
-    }
+    Patch { classes: Some(classes.iter().map(record).collect()), ..Default::default() }
 }
 
 #[test]
 fn every_tightening_is_a_lowering_and_no_loosening_is() {
-    let per_key = |max| SetLimit { per_key_max: Some(KeyCap { max }), ..Default::default() };
-    let overrides = |caps: &[u32]| SetLimit {
-        key_overrides: Some(KeyOverrides { by_key: caps.iter().map(|cap| ("k".into(), *cap)).collect() }),
+    let per_key = |max| Patch { per_key_max: Some(max), ..Default::default() };
+    let overrides = |caps: &[u32]| Patch {
+        key_overrides: Some(caps.iter().map(|cap| ("k".into(), *cap)).collect()),
         ..Default::default()
     };
-    let observe = |observe| SetLimit { observe: Some(observe), ..Default::default() };
+    let mode = |mode| Patch { mode: Some(mode), ..Default::default() };
     let mut log = Log::default();
     log.set_cap(10);
     log.open();
@@ -163,13 +177,13 @@ fn every_tightening_is_a_lowering_and_no_loosening_is() {
         (overrides(&[4]), false),
         (overrides(&[]), true),
         (per_key(None), false),
-        (observe(true), false),
-        (observe(false), true),
+        (mode(Mode::Observe), false),
+        (mode(Mode::Enforce), true),
     ] {
         log.set(change.clone()).unwrap();
         assert_eq!(log.limit().is_obeyed(), !tightens, "{change:?}");
         assert_eq!(State::decode(&log.state.encode()).unwrap(), log.state);
-        log.mark_enforced(log.limit().record.version);
+        log.mark_enforced(log.limit().version);
     }
 }
 
@@ -178,8 +192,8 @@ fn reservations_past_the_cap_are_refused_but_a_lowering_under_them_is_not() {
     let mut log = Log::default();
     log.set_cap(10);
     let refusal = log.set(classes(&[("a", 6, None), ("b", 5, None)])).unwrap_err();
-    assert!(refusal.to_string().contains("reserve 11 permits") && log.limit().record.classes.is_empty());
+    assert!(refusal.to_string().contains("reserve 11 permits") && log.limit().settings().classes.is_empty());
     log.set(classes(&[("a", 6, None), ("b", 4, None)])).unwrap();
     log.set_cap(1);
-    assert_eq!(log.limit().record.classes.len(), 2);
+    assert_eq!(log.limit().settings().classes.len(), 2);
 }

@@ -6,14 +6,7 @@ use std::{
     path::Path,
 };
 
-pub fn sealed(payload: &[u8]) -> Vec<u8> {
-    [&crc32fast::hash(payload).to_be_bytes(), payload].concat()
-}
-
-pub fn unsealed(bytes: &[u8]) -> Option<&[u8]> {
-    let (sum, payload) = bytes.split_first_chunk()?;
-    (u32::from_be_bytes(*sum) == crc32fast::hash(payload)).then_some(payload)
-}
+use crate::checksum::unsealed;
 
 pub fn read_sealed(path: &Path) -> io::Result<Vec<u8>> {
     let name = path.file_name().unwrap_or_default().display();

@@ -1,6 +1,7 @@
 //! A node's data directory. One that is newer or damaged is refused, and left as it was.
 
 mod files;
+mod format;
 mod sled_log;
 
 use std::{
@@ -10,18 +11,22 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_proto::internal::{Cluster, Founder, Identity};
+use fleetcap_proto::{
+    Version,
+    internal::{Cluster, Founder, Identity},
+};
 use prost::Message;
 
-pub use files::{sealed, unsealed};
+use format::FILE as FORMAT;
 use sled_log::LOG_DIR;
 pub use sled_log::SledLog;
 
-use crate::{backup, consensus::Store};
+use crate::{
+    backup,
+    checksum::sealed,
+    consensus::{Batch, Store},
+};
 
-const FORMAT_VERSION: u32 = 1;
-const FORMAT: &str = "FORMAT";
-const FORMAT_PREFIX: &str = "fleetcap data format ";
 /// Becomes `FORMAT` as the last step of making a directory, so that one left half made is known for what it is.
 const FORMAT_PENDING: &str = "FORMAT.pending";
 const IDENTITY: &str = "identity";
@@ -44,9 +49,9 @@ pub enum OpenError {
     )]
     Foreign,
     #[error(
-        "it has format {0}, and this fleetcap reads only {FORMAT_VERSION}; use a newer one. Nothing was changed"
+        "it has format {0}, and this fleetcap reads only up to {newest}; use a newer one. Nothing was changed", newest = Version::NEWEST
     )]
-    Newer(u32),
+    Newer(Version),
     #[error("it is damaged ({0}); nothing was changed")]
     Damaged(io::Error),
     #[error(transparent)]
@@ -67,13 +72,11 @@ impl DataDir {
     pub fn open(path: &Path, node_id: &str) -> Result<Self, OpenError> {
         let lock = lock(path)?;
         if !path.join(FORMAT).try_exists()? {
-            create(path, node_id, |_, _| Ok(()))?;
+            create(path, node_id, Version::FIRST, |_, _| Ok(()))?;
         }
-        let format = fs::read_to_string(path.join(FORMAT))?;
-        match format.trim().strip_prefix(FORMAT_PREFIX).and_then(|version| version.parse().ok()) {
-            Some(FORMAT_VERSION) => {}
-            Some(newer) if newer > FORMAT_VERSION => return Err(OpenError::Newer(newer)),
-            _ => return Err(files::damaged(format!("{FORMAT} names no format")).into()),
+        let format = format::read(path)?;
+        if format > Version::NEWEST {
+            return Err(OpenError::Newer(format));
         }
         let identity =
             Identity::decode(&*files::read_sealed(&path.join(IDENTITY))?).map_err(files::damaged)?;
@@ -88,13 +91,15 @@ impl DataDir {
         wait: Duration,
     ) -> Result<(), OpenError> {
         let _lock = lock(path)?;
+        let format = backup.version();
         let fill = |identity: &mut Identity, log: &mut SledLog| {
             let founder =
                 Founder { node_id: node_id.into(), raft_id: identity.raft_id, address: String::new() };
             let cluster = identity.cluster.insert(Cluster { id: identity.raft_id, founders: vec![founder] });
-            log.write(&backup.first_batch(cluster, wait))
+            // The directory is made with its format, so there is none to raise.
+            log.write(&Batch { version: Version::FIRST, ..backup.first_batch(cluster, wait) })
         };
-        create(path, node_id, fill)
+        create(path, node_id, format, fill)
             .map_err(|error| if matches!(error, OpenError::Foreign) { OpenError::Occupied } else { error })
     }
 
@@ -129,6 +134,7 @@ fn lock(path: &Path) -> Result<File, OpenError> {
 fn create(
     path: &Path,
     node_id: &str,
+    format: Version,
     fill: impl FnOnce(&mut Identity, &mut SledLog) -> io::Result<()>,
 ) -> Result<(), OpenError> {
     let half_made = path.join(FORMAT_PENDING).try_exists()?;
@@ -137,7 +143,7 @@ fn create(
     if !half_made && names.any(|name| !name.is_ok_and(|name| name == "lost+found")) {
         return Err(OpenError::Foreign);
     }
-    fs::write(path.join(FORMAT_PENDING), format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n"))?;
+    fs::write(path.join(FORMAT_PENDING), format::text(format))?;
     files::sync(&path.join(FORMAT_PENDING))?;
     files::remove_dir_if_present(&path.join(LOG_DIR))?;
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
@@ -151,5 +157,5 @@ fn create(
 }
 
 fn save_identity(path: &Path, identity: &Identity) -> io::Result<()> {
-    files::replace(path, IDENTITY, &files::sealed(&identity.encode_to_vec()))
+    files::replace(path, IDENTITY, &sealed(&identity.encode_to_vec()))
 }

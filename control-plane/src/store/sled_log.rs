@@ -11,8 +11,14 @@ use fleetcap_proto::internal::LogHead;
 use protobuf::Message as _;
 use raft::prelude::{Entry, HardState, Snapshot};
 
-use super::files::{self, damaged};
-use crate::consensus::{Batch, Store, Stored};
+use super::{
+    files::{self, damaged},
+    format,
+};
+use crate::{
+    checksum::sealed,
+    consensus::{Batch, Store, Stored},
+};
 
 pub const LOG_DIR: &str = "log";
 /// Holds the sequence number of a batch that is known to be on disk. sled takes damage for the torn end of its
@@ -34,7 +40,7 @@ pub struct SledLog {
 
 impl SledLog {
     pub fn create(dir: &Path) -> io::Result<Self> {
-        files::replace(dir, WATERMARK, &files::sealed(&0u64.to_be_bytes()))?;
+        files::replace(dir, WATERMARK, &sealed(&0u64.to_be_bytes()))?;
         Self::open(dir, LOG_DIR)
     }
 
@@ -74,6 +80,7 @@ impl SledLog {
 
 impl Store for SledLog {
     fn write(&mut self, batch: &Batch) -> io::Result<()> {
+        format::raise(&self.dir, batch.version)?;
         let HardState { term, vote, commit, .. } = batch.hard_state;
         let mut head = LogHead { sequence: self.head.sequence + 1, term, vote, commit, ..self.head };
         let mut changes = sled::Batch::default();
@@ -86,7 +93,7 @@ impl Store for SledLog {
             remove(head.snapshot_index + 1, last_to_go);
             head.last_index = if batch.discard_log { index } else { index.max(head.last_index) };
             (head.snapshot_sequence, head.snapshot_index) = (head.sequence, index);
-            files::replace(&self.dir, &snapshot_name(&head), &files::sealed(&snapshot.write_to_bytes()?))?;
+            files::replace(&self.dir, &snapshot_name(&head), &sealed(&snapshot.write_to_bytes()?))?;
         }
         if let Some(last) = batch.entries.last() {
             remove(last.index + 1, head.last_index);
@@ -102,7 +109,7 @@ impl Store for SledLog {
         self.db_file.sync_data()?;
         self.head = head;
         // It needs no sync of its own: an old value is still true.
-        self.watermark.write_all_at(&files::sealed(&head.sequence.to_be_bytes()), 0)?;
+        self.watermark.write_all_at(&sealed(&head.sequence.to_be_bytes()), 0)?;
         if batch.snapshot.is_some() { self.remove_old_snapshots() } else { Ok(()) }
     }
 
