@@ -1,4 +1,4 @@
-//! The Raft log as raft-rs reads it: all in memory, mirroring what the disk has taken.
+//! The Raft log as raft-rs reads it: all in memory, with what the disk has yet to take.
 
 use std::collections::VecDeque;
 

@@ -2,38 +2,55 @@
 
 use std::time::Duration;
 
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, Version};
 use raft::{
     StateRole,
     prelude::{Entry, EntryType},
 };
 
 use super::{Consensus, ELECTION_TICKS, HEARTBEAT_TICKS, TICK, entry};
+use crate::state::Change;
 
 /// A learner that is no further behind than this does not hold commits up.
 const CAUGHT_UP_ENTRIES: u64 = 1_000;
 const THREE_HEARTBEATS: Duration = TICK.saturating_mul(3 * HEARTBEAT_TICKS as u32);
 
+/// A member's last message.
+pub struct Heard {
+    pub at: Moment,
+    /// The newest that it supports.
+    pub version: Version,
+}
+
 impl Consensus {
-    /// Asks the voter that is furthest along to take over.
-    pub fn hand_over(&mut self, now: Moment) {
-        let voters = self.node.raft.prs().conf().voters();
-        let answering = self
-            .heard_at
-            .keys()
-            .filter(|id| voters.contains(**id) && self.has_heard_since(now - THREE_HEARTBEATS, **id));
-        if let Some((_, id)) = answering.map(|id| (self.lag(*id), *id)).min() {
-            self.hand_over_to(id);
+    /// The newest version that a member supported when it was last heard from.
+    pub fn version_of(&self, member: u64) -> Option<Version> {
+        if member == self.id() {
+            Some(self.newest_version)
+        } else {
+            self.heard.get(&member).map(|it| it.version)
         }
     }
 
-    /// False means not now.
-    pub fn hand_over_to(&mut self, successor: u64) -> bool {
-        let able = self.leading_term().is_some() && self.writing.is_none();
-        if able {
-            self.node.transfer_leader(successor);
-        }
-        able
+    /// Like [`Self::version_of`], but only if it is answering now. A node that is down may come back older.
+    pub fn present_version_of(&self, now: Moment, member: u64) -> Option<Version> {
+        self.version_of(member)
+            .filter(|_| member == self.id() || self.has_heard_since(now - THREE_HEARTBEATS, member))
+    }
+
+    /// Has a voter take over, if one that is answering has the whole log. Says whether one was asked.
+    pub fn hand_over(&mut self, now: Moment, only_to: Option<u64>) -> bool {
+        let is_ready = |id: &u64| only_to.is_none_or(|only| only == *id) && self.lag(*id) == 0;
+        let ready: Vec<_> = self.answering_voters(now).filter(is_ready).collect();
+        // By chance, since one whose disk has just stalled would fail each time.
+        self.random.choice(ready).map(|successor| self.node.transfer_leader(successor)).is_some()
+    }
+
+    /// Other than this node.
+    pub fn answering_voters(&self, now: Moment) -> impl Iterator<Item = u64> {
+        let voters = self.node.raft.prs().conf().voters();
+        let is_answering = move |id: &u64| self.has_heard_since(now - THREE_HEARTBEATS, *id);
+        self.heard.keys().copied().filter(|id| voters.contains(*id)).filter(is_answering)
     }
 
     pub fn has_heard_from(&self, now: Moment, peer: u64) -> bool {
@@ -41,7 +58,7 @@ impl Consensus {
     }
 
     pub fn has_heard_since(&self, time: Moment, peer: u64) -> bool {
-        self.heard_at.get(&peer).is_some_and(|at| *at >= time)
+        self.heard.get(&peer).is_some_and(|heard| heard.at >= time)
     }
 
     /// How many entries a member lacks, as far as the leader knows.
@@ -56,6 +73,20 @@ impl Consensus {
             && self.lag(learner) <= CAUGHT_UP_ENTRIES
     }
 
+    /// Whether a majority may not have on disk that the last change of members is committed.
+    pub fn has_unconfirmed_member_change(&self) -> bool {
+        self.unconfirmed_member_change
+    }
+
+    /// Call it as each entry is applied.
+    pub fn note_applied(&mut self, change: &Change) {
+        match change {
+            Change::ChangeMember { .. } => self.unconfirmed_member_change = true,
+            Change::Noop => self.unconfirmed_member_change = false,
+            _ => {}
+        }
+    }
+
     /// It must not wait for the replica to apply the entry, since raft-rs may be stepped before then.
     pub(super) fn follow_members(&mut self, entry: &Entry) {
         if entry.entry_type != EntryType::EntryConfChange {
@@ -65,7 +96,7 @@ impl Consensus {
         // It fails only for a change that leaves no voter, which the state ignores too.
         let _ = self.node.apply_conf_change(&change);
         let raft = &mut self.node.raft;
-        self.heard_at.retain(|id, _| raft.prs().get(*id).is_some());
+        self.heard.retain(|id, _| raft.prs().get(*id).is_some());
         // A leader that has been removed would go on leading, and could confirm a read all by itself.
         if !raft.promotable() && raft.state != StateRole::Follower {
             raft.become_follower(raft.term, raft::INVALID_ID);

@@ -1,49 +1,56 @@
 //! raft-rs and its Ready loop, with the disk and the network left outside.
 //!
-//! One batch is written at a time. Until it is on disk raft-rs is not stepped or ticked, so whatever arrives
-//! meanwhile shares the next batch, and a leader whose disk stalls stops sending heartbeats and is replaced.
+//! raft-rs is stepped while a batch is being written. Votes and acknowledgements of entries wait for the disk, and so
+//! does applying an entry. Heartbeats, and with them quorum rounds, do not.
 
+mod early_election;
 mod entry;
 mod log;
 mod members;
 mod rounds;
+mod slow_disk;
 mod store;
 mod vet;
+mod writes;
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
-use fleetcap_proto::{Moment, internal::Command};
-use prost::Message as _;
+use fleetcap_proto::{Moment, Version};
 use raft::{
-    Config, RawNode, Ready, SnapshotStatus, StateRole,
-    prelude::{ConfState, Entry, Message, Snapshot},
+    Config, RawNode, SnapshotStatus, StateRole,
+    prelude::{ConfState, Entry, Message, MessageType, Snapshot},
 };
 
+use early_election::EarlyElection;
 pub use entry::command_in;
 use log::Log;
+use members::Heard;
 use rounds::Rounds;
+use slow_disk::SlowDisk;
+use writes::{Waiting, Writes};
+
+use crate::state::Command;
 pub use store::{Batch, Store, Stored};
 
 const TICK: Duration = Duration::from_millis(50);
 const HEARTBEAT_TICKS: usize = 2;
 /// An election starts after between one and two times this.
 const ELECTION_TICKS: usize = 20;
-/// Raft sends again whatever is dropped.
-const MAX_HELD_INPUTS: usize = 4_096;
+const MESSAGE_BYTES: usize = 256 * 1024;
 
 pub struct Consensus {
     node: RawNode<Log>,
-    /// The Ready whose batch is with the disk.
-    writing: Option<Ready>,
-    held_inputs: VecDeque<PeerInput>,
-    /// A compaction that goes to disk with the next batch.
-    unsaved_snapshot: Option<Snapshot>,
+    writes: Writes,
     events: VecDeque<Event>,
+    slow_disk: SlowDisk,
+    early_election: Option<EarlyElection>,
     rounds: Rounds,
-    heard_at: BTreeMap<u64, Moment>,
+    newest_version: Version,
+    heard: BTreeMap<u64, Heard>,
+    unconfirmed_member_change: bool,
     tick_at: Moment,
     election_ticks: usize,
     random: fastrand::Rng,
@@ -51,8 +58,11 @@ pub struct Consensus {
 
 #[derive(Debug)]
 pub enum PeerInput {
-    Message(Box<Message>),
+    /// With the newest version that its sender supports.
+    Message(Box<Message>, Version),
     Unreachable(u64),
+    /// The connection to that peer was reset, and could not be made again.
+    Gone(u64),
     /// Must follow every snapshot that is sent, or raft-rs leaves that follower paused.
     SnapshotSent {
         to: u64,
@@ -62,11 +72,11 @@ pub enum PeerInput {
 
 pub enum Event {
     Send(Message),
-    /// Answer with [`Consensus::handle_written`].
-    Write(Batch),
     Restore(Snapshot),
     Apply(Entry),
-    /// A quorum has confirmed this leader, and all that was committed before the round began has been applied.
+    /// A quorum has confirmed this leader, so no later one had been elected when the round began.
+    ///
+    /// Committed entries may still be waiting for this node's disk. Nobody has been told of those.
     Confirmed {
         round: u64,
     },
@@ -76,6 +86,7 @@ impl Consensus {
     pub fn new(
         now: Moment,
         id: u64,
+        newest_version: Version,
         members: ConfState,
         stored: Stored,
         seed: u64,
@@ -88,7 +99,7 @@ impl Consensus {
             applied: stored.snapshot.get_metadata().index,
             pre_vote: true,
             check_quorum: true,
-            max_size_per_msg: 256 * 1024,
+            max_size_per_msg: MESSAGE_BYTES as u64,
             max_inflight_msgs: 64,
             max_uncommitted_size: 4 * 1024 * 1024,
             ..Default::default()
@@ -101,12 +112,14 @@ impl Consensus {
         }
         Self {
             node,
-            writing: None,
-            held_inputs: VecDeque::new(),
-            unsaved_snapshot: None,
+            writes: Writes::default(),
             events: VecDeque::new(),
+            slow_disk: SlowDisk::default(),
+            early_election: None,
             rounds: Rounds::default(),
-            heard_at: BTreeMap::new(),
+            newest_version,
+            heard: BTreeMap::new(),
+            unconfirmed_member_change: false,
             tick_at: now + TICK,
             election_ticks: ELECTION_TICKS,
             random: fastrand::Rng::with_seed(seed),
@@ -114,26 +127,35 @@ impl Consensus {
     }
 
     pub fn handle_peer(&mut self, now: Moment, input: PeerInput) {
-        if self.writing.is_some() {
-            if self.held_inputs.len() < MAX_HELD_INPUTS || matches!(input, PeerInput::SnapshotSent { .. }) {
-                self.held_inputs.push_back(input);
-            }
-            return;
-        }
         match input {
-            PeerInput::Message(message) => match vet::vet(&message, &self.node.raft) {
-                Ok(()) => {
-                    if self.node.raft.prs().get(message.from).is_some() {
-                        self.heard_at.insert(message.from, now);
+            // Raft sends again whatever is dropped.
+            PeerInput::Message(..) if self.writes.are_backed_up() => {}
+            PeerInput::Message(message, version) => {
+                match vet::vet(&message, &self.node.raft, self.newest_version) {
+                    Ok(()) => {
+                        if self.node.raft.prs().get(message.from).is_some() {
+                            self.heard.insert(message.from, Heard { at: now, version });
+                        }
+                        if let Some(election) = &mut self.early_election {
+                            election.give_way(now, &message, &mut self.node.raft);
+                        }
+                        // An error only means that Raft had no use for the message.
+                        let _ = self.node.step(*message);
+                        self.early_election.take_if(|election| election.is_over(now, &self.node.raft));
                     }
-                    // An error only means that Raft had no use for the message.
-                    let _ = self.node.step(*message);
+                    Err(problem) => {
+                        tracing::debug!(kind = ?message.msg_type, "dropped a Raft message: {problem}")
+                    }
                 }
-                Err(problem) => {
-                    tracing::debug!(kind = ?message.msg_type, "dropped a Raft message: {problem}")
-                }
-            },
+            }
             PeerInput::Unreachable(peer) => self.node.report_unreachable(peer),
+            PeerInput::Gone(peer) => {
+                if let Some(election) = EarlyElection::begin(now, peer, &mut self.node.raft) {
+                    tracing::info!("the leader is gone; asking for votes");
+                    self.early_election = Some(election);
+                    self.campaign_early(now);
+                }
+            }
             PeerInput::SnapshotSent { to, delivered } => {
                 self.node.report_snapshot(
                     to,
@@ -143,58 +165,81 @@ impl Consensus {
         }
     }
 
-    pub fn handle_written(&mut self, now: Moment) {
-        let ready = self.writing.take().expect("a batch was being written");
-        self.finish(ready);
-        while let Some(input) = self.held_inputs.pop_front() {
-            self.handle_peer(now, input);
-        }
+    pub fn handle_written(&mut self) {
+        let waiting = self.writes.end();
+        self.release(waiting);
     }
 
     /// One tick, however late: a node that was frozen should hear from its peers before it suspects them.
     pub fn handle_timeout(&mut self, now: Moment) {
-        if now < self.next_timeout() {
+        if now < self.tick_at {
             return;
         }
         self.tick_at = now + TICK;
+        // raft-rs panics if a node campaigns with a snapshot, or wins with entries, that its disk lacks.
+        if self.writes.are_backed_up() || (self.leading_term().is_none() && !self.writes.are_done()) {
+            return;
+        }
         // raft-rs draws this from `thread_rng`, which would make runs impossible to replay.
         if self.node.raft.election_elapsed == 0 {
             self.election_ticks = self.random.usize(ELECTION_TICKS..2 * ELECTION_TICKS);
         }
         self.node.raft.set_randomized_election_timeout(self.election_ticks);
         self.node.tick();
+        self.campaign_early(now);
     }
 
     pub fn next_timeout(&self) -> Moment {
-        if self.writing.is_some() { Moment::NEVER } else { self.tick_at }
+        self.tick_at
     }
 
-    pub fn poll_event(&mut self) -> Option<Event> {
-        while self.events.is_empty() && self.writing.is_none() && self.node.has_ready() {
-            self.begin_ready();
+    pub fn poll_event(&mut self, now: Moment) -> Option<Event> {
+        while self.events.is_empty() && self.node.has_ready() {
+            self.take_ready();
+        }
+        let log = &self.node.raft.raft_log;
+        match self.leading_term() {
+            Some(_) => self.slow_disk.follow(now, log.last_index(), log.committed, log.persisted),
+            None => self.slow_disk = SlowDisk::default(),
         }
         self.events.pop_front()
     }
 
-    /// False means not now. True promises nothing: only applying the entry does.
-    pub fn propose(&mut self, command: &Command) -> bool {
-        if self.writing.is_some() || self.leading_term().is_none() {
-            return false;
-        }
-        match entry::conf_change_for(command) {
+    /// Call it once there are no more events, and answer with [`Self::handle_written`].
+    pub fn poll_write(&mut self) -> Option<Batch> {
+        self.writes.begin(|| self.node.raft.hard_state())
+    }
+
+    /// Whether this node leads, and has just been found to have a disk that is much slower than a majority's.
+    pub fn take_slow_disk(&mut self, now: Moment) -> bool {
+        self.slow_disk.take_verdict(now)
+    }
+
+    /// Says how many of the first commands it took. That promises nothing: only applying their entries does.
+    pub fn propose(&mut self, commands: &[Command]) -> usize {
+        let Some(first) = commands.first().filter(|_| self.leading_term().is_some()) else {
+            return 0;
+        };
+        let taken = match entry::conf_change_for(first) {
             // raft-rs would take a second one, and put an empty entry in its place.
-            Some(_) if self.node.raft.has_pending_conf() => false,
-            Some(change) => self.node.propose_conf_change(command.encode_to_vec(), change).is_ok(),
-            None => self.node.propose(Vec::new(), command.encode_to_vec()).is_ok(),
-        }
+            Some(_) if self.node.raft.has_pending_conf() => return 0,
+            Some(change) => self.node.propose_conf_change(first.clone().encode(), change).map(|()| 1),
+            None => {
+                let proposal = entry::proposal(self.id(), commands, MESSAGE_BYTES);
+                let count = proposal.entries.len();
+                self.node.step(proposal).map(|()| count)
+            }
+        };
+        taken.unwrap_or(0)
     }
 
     pub fn next_round(&self) -> u64 {
         self.rounds.next()
     }
 
-    pub fn round_due_at(&self) -> Moment {
-        if self.writing.is_some() { Moment::NEVER } else { self.rounds.due_at() }
+    /// `interval` is the least time between two rounds.
+    pub fn round_due_at(&self, interval: Duration) -> Moment {
+        if self.writes.are_backed_up() { Moment::NEVER } else { self.rounds.due_at(interval) }
     }
 
     /// Call it on the leader only, once that has applied an entry of its own term.
@@ -214,7 +259,11 @@ impl Consensus {
         (position.index, position.term) = (entry.index, entry.term);
         position.set_conf_state(members);
         self.node.mut_store().compact(snapshot.clone(), trailing);
-        self.unsaved_snapshot = Some(snapshot);
+        self.writes.compact(snapshot);
+    }
+
+    pub fn id(&self) -> u64 {
+        self.node.raft.id
     }
 
     pub fn term(&self) -> u64 {
@@ -233,42 +282,52 @@ impl Consensus {
         self.node.raft.raft_log.committed
     }
 
-    fn begin_ready(&mut self) {
-        let mut ready = self.node.ready();
-        self.events.extend(ready.take_messages().into_iter().map(Event::Send));
-        if !ready.must_sync() {
-            // A commit index that is lost in a crash is learnt again from the leader.
-            return self.finish(ready);
+    fn campaign_early(&mut self, now: Moment) {
+        self.early_election.take_if(|election| election.is_over(now, &self.node.raft));
+        let is_due = self.early_election.as_ref().is_some_and(|election| election.is_time_to_campaign(now));
+        if is_due && self.writes.are_done() && self.node.raft.promotable() {
+            let _ = self.node.campaign();
         }
-        let received = Some(ready.snapshot()).filter(|snapshot| !snapshot.is_empty()).cloned();
-        self.events.push_back(Event::Write(Batch {
-            hard_state: self.node.raft.hard_state(),
-            discard_log: received.is_some(),
-            snapshot: received.or(self.unsaved_snapshot.take()),
-            entries: ready.entries().clone(),
-        }));
-        self.writing = Some(ready);
     }
 
-    fn finish(&mut self, mut ready: Ready) {
+    fn take_ready(&mut self) {
+        let mut ready = self.node.ready();
+        // A commit index that is lost in a crash is learnt again from the leader.
+        if ready.must_sync() {
+            self.writes.add(&ready);
+        }
         if !ready.snapshot().is_empty() {
             self.node.mut_store().restore(ready.snapshot().clone());
-            self.events.push_back(Event::Restore(ready.snapshot().clone()));
         }
         self.node.mut_store().append(ready.entries());
-        self.events.extend(ready.take_persisted_messages().into_iter().map(Event::Send));
-        let (mut committed, reads) = (ready.take_committed_entries(), ready.take_read_states());
 
-        let mut light = self.node.advance_append(ready);
-        committed.extend(light.take_committed_entries());
+        // Such an answer says only that this node has seen no later term, which is true whatever its disk has.
+        let is_heartbeat = |message: &Message| message.msg_type == MessageType::MsgHeartbeatResponse;
+        let (heartbeats, held): (Vec<_>, _) =
+            ready.take_persisted_messages().into_iter().partition(is_heartbeat);
+        self.events.extend(ready.take_messages().into_iter().chain(heartbeats).map(Event::Send));
+        let (number, committed, reads) =
+            (ready.number(), ready.take_committed_entries(), ready.take_read_states());
+        self.node.advance_append_async(ready);
+        if let Some(waiting) = self.writes.hold(number, held) {
+            self.release(waiting);
+        }
+
         committed.iter().for_each(|entry| self.follow_members(entry));
         // raft-rs reads unapplied entries when it campaigns, and panics if they have been compacted.
-        self.node.advance_apply();
-        self.events.extend(light.take_messages().into_iter().map(Event::Send));
+        committed.last().into_iter().for_each(|last| self.node.advance_apply_to(last.index));
         self.events.extend(committed.into_iter().map(Event::Apply));
-        // All entries are on disk by now and none is held back, so every committed one is queued before these.
         let rounds =
             reads.iter().filter_map(|read| self.rounds.confirm(&read.request_ctx, self.node.raft.term));
         self.events.extend(rounds.map(|round| Event::Confirmed { round }));
+    }
+
+    fn release(&mut self, Waiting { ready, snapshot, messages, .. }: Waiting) {
+        self.node.on_persist_ready(ready);
+        if let Some(snapshot) = snapshot {
+            self.node.advance_apply_to(snapshot.get_metadata().index);
+            self.events.push_back(Event::Restore(snapshot));
+        }
+        self.events.extend(messages.into_iter().map(Event::Send));
     }
 }

@@ -21,8 +21,8 @@ impl Rounds {
         self.begun + 1
     }
 
-    pub fn due_at(&self) -> Moment {
-        self.begun_at + if self.confirmed == self.begun { MIN_INTERVAL } else { RETRY_AFTER }
+    pub fn due_at(&self, interval: Duration) -> Moment {
+        self.begun_at + if self.confirmed == self.begun { interval.max(MIN_INTERVAL) } else { RETRY_AFTER }
     }
 
     /// Returns the round's context. It is never reused, across restarts either, or an old answer could

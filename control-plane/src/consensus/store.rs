@@ -2,6 +2,7 @@
 
 use std::io;
 
+use fleetcap_proto::Version;
 use raft::prelude::{Entry, HardState, Snapshot};
 
 /// A disk that takes each batch whole or not at all.
@@ -21,6 +22,8 @@ pub struct Batch {
     pub discard_log: bool,
     /// Replace whatever is stored from the first of their indexes on.
     pub entries: Vec<Entry>,
+    /// A release that is older than this could not read the batch.
+    pub version: Version,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -2,30 +2,35 @@
 //!
 //! Feed it with the `handle_*` methods, then call [`Replica::poll`] until that returns `None`.
 
+mod handover;
+mod leading;
 mod members;
+mod queries;
 mod requests;
 mod status;
+pub mod upgrade;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::VecDeque, sync::Arc};
 
 use fleetcap_proto::{
-    LimitName, Moment,
-    internal::{Change, Cluster},
-    v1::{self, ToLeader},
+    LimitName, Moment, Version,
+    internal::Cluster,
+    v1::{GetStatusResponse, Member, ToLeader},
+    words::MemberRole,
 };
 use raft::prelude::{Entry, Message};
 
+use leading::Leading;
 pub use members::Goal;
-pub use requests::{Query, Reply, Request, RequestId};
+pub use queries::Query;
+pub use requests::{Reply, Request, RequestId};
 
 use crate::{
     consensus::{Batch, Consensus, Event, PeerInput, Stored, command_in},
     fault::Fault,
-    leader::{Access, Leader, StreamId, StreamOutput, WallClock},
-    state::{Applied, BadImage, State},
+    insight::{Insight, View, WallClock},
+    leader::{Access, Input, Leader, StreamId, StreamOutput},
+    state::{Applied, State, Unreadable},
 };
 
 pub const SNAPSHOT_EVERY: u64 = 10_000;
@@ -33,6 +38,8 @@ pub const SNAPSHOT_EVERY: u64 = 10_000;
 pub struct Config {
     pub raft_id: u64,
     pub cluster: Cluster,
+    /// [`Version::NEWEST`], unless a simulation needs an older node.
+    pub newest_version: Version,
     pub seed: u64,
     /// The fewest log entries between snapshots.
     pub snapshot_every: u64,
@@ -40,21 +47,13 @@ pub struct Config {
 }
 
 pub struct Replica {
-    raft_id: u64,
-    cluster: Cluster,
+    cluster_id: u64,
     snapshot_every: u64,
     consensus: Consensus,
     state: State,
     applied: u64,
     wall_clock: WallClock,
-    leader: Option<Leader>,
-    /// Operators' changes, by the request id in their log entry.
-    changes: BTreeMap<u64, RequestId>,
-    /// Operators' queries, with the quorum round that each waits for.
-    queries: VecDeque<(u64, RequestId, Query)>,
-    errands: members::Errands,
-    /// Whether a majority has on disk that the last change of members is committed.
-    members_settled: bool,
+    leading: Option<Leading>,
     outputs: VecDeque<Output>,
 }
 
@@ -67,103 +66,129 @@ pub enum Output {
     Reply(RequestId, Result<Reply, Fault>),
 }
 
+/// Who a node takes to be the leader.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KnownLeader {
+    None,
+    /// The node itself, which serves once an entry of its term is applied.
+    Elected,
+    This {
+        term: u64,
+    },
+    Other {
+        id: u64,
+        term: u64,
+    },
+}
+
 impl Replica {
-    pub fn new(now: Moment, config: Config, stored: Stored) -> Result<Self, BadImage> {
+    pub fn new(now: Moment, config: Config, stored: Stored) -> Result<Self, Unreadable> {
         let state = State::decode(&stored.snapshot.data)?.or_founded_by(&config.cluster);
         Ok(Self {
-            raft_id: config.raft_id,
-            cluster: config.cluster,
+            cluster_id: config.cluster.id,
             snapshot_every: config.snapshot_every,
             applied: stored.snapshot.get_metadata().index,
             consensus: Consensus::new(
                 now,
                 config.raft_id,
-                state.conf_state(),
+                config.newest_version,
+                state.members.conf_state(),
                 stored,
                 config.seed,
                 &config.logger,
             ),
             state,
-            errands: members::Errands::default(),
-            members_settled: true,
             wall_clock: WallClock::default(),
-            leader: None,
-            changes: BTreeMap::new(),
-            queries: VecDeque::new(),
+            leading: None,
             outputs: VecDeque::new(),
         })
     }
 
     pub fn handle_peer(&mut self, now: Moment, input: PeerInput) {
+        // Such a node cannot keep the log, so it must not vote or be counted as having it.
+        if matches!(input, PeerInput::Message(_, version) if version < self.state.version) {
+            return;
+        }
         self.consensus.handle_peer(now, input);
         self.notice_lost_leadership();
     }
 
-    pub fn handle_written(&mut self, now: Moment) {
-        self.consensus.handle_written(now);
-        self.notice_lost_leadership();
+    pub fn handle_written(&mut self) {
+        self.consensus.handle_written();
     }
 
     pub fn handle_stream_opened(&mut self, now: Moment, stream: StreamId, access: Arc<Access>) {
-        match &mut self.leader {
-            Some(leader) => leader.handle_stream_opened(now, stream, access),
-            None => self.outputs.push_back(Output::Stream(StreamOutput::Close(stream, Fault::NotLeader))),
+        if self.leading.is_none() {
+            self.outputs.push_back(Output::Stream(StreamOutput::Close(stream, Fault::NotLeader)));
         }
+        self.tell_leader(now, Input::StreamOpened(stream, access));
     }
 
-    pub fn handle_stream_message(&mut self, now: Moment, stream: StreamId, message: ToLeader) {
-        if let Some(leader) = &mut self.leader {
-            leader.handle_message(now, stream, message, self.consensus.next_round(), &self.state);
-        }
+    pub fn handle_stream_message(&mut self, now: Moment, from: StreamId, message: ToLeader) {
+        self.tell_leader(now, Input::Message { from, message, next_round: self.consensus.next_round() });
     }
 
     pub fn handle_stream_closed(&mut self, now: Moment, stream: StreamId) {
-        if let Some(leader) = &mut self.leader {
-            leader.handle_stream_closed(now, stream, &self.state);
+        self.tell_leader(now, Input::StreamClosed(stream));
+    }
+
+    /// Always answered by one [`Output::Reply`].
+    pub fn handle_request(&mut self, now: Moment, id: RequestId, request: Request) {
+        let leading = self.leading.as_mut().ok_or(Fault::NotLeader);
+        if let Err(fault) =
+            leading.and_then(|it| it.add_request(now, id, request, &self.state, &self.consensus))
+        {
+            self.outputs.push_back(Output::Reply(id, Err(fault)));
         }
+        self.change_members(now);
     }
 
     pub fn handle_timeout(&mut self, now: Moment) {
         self.consensus.handle_timeout(now);
         self.notice_lost_leadership();
-        if let Some(leader) = &mut self.leader {
-            leader.handle_timeout(now, &self.state);
+        self.tell_leader(now, Input::Timeout);
+        if self.consensus.take_slow_disk(now) {
+            tracing::warn!("this node's disk is much slower than the others'; handing the leadership over");
+            self.hand_over(now);
         }
-        self.tend_members(now);
+        self.change_members(now);
     }
 
     /// Call it several times a second. Temporary changes end by it, and it labels what operators see.
     pub fn handle_wall_clock(&mut self, now: Moment, unix_ms: u64) {
         self.wall_clock = WallClock { at: now, unix_ms };
-        if let Some(leader) = &mut self.leader {
-            leader.revert_what_is_due(unix_ms, &self.state);
-        }
+        self.tell_leader(now, Input::WallClock { unix_ms });
     }
 
     pub fn hand_over(&mut self, now: Moment) {
-        self.consensus.hand_over(now);
+        match &mut self.leading {
+            Some(Leading { leader, handover, .. }) => {
+                handover.begin(now, None, leader, &self.state, &self.consensus)
+            }
+            // It may have been elected, and still be waiting for its disk.
+            None => _ = self.consensus.leading_term().is_some() && self.consensus.hand_over(now, None),
+        }
     }
 
     pub fn next_timeout(&self) -> Moment {
-        let leader = self.leader.as_ref().map_or(Moment::NEVER, Leader::next_timeout);
+        let leader = self.leader().map_or(Moment::NEVER, Leader::next_timeout);
         self.consensus.next_timeout().min(leader).min(self.round_due_at())
     }
 
     pub fn poll(&mut self, now: Moment) -> Option<Output> {
         loop {
-            let for_agents = || self.leader.as_mut()?.poll_output().map(Output::Stream);
+            let for_agents = || self.leading.as_mut()?.leader.poll_output().map(Output::Stream);
             if let Some(output) = self.outputs.pop_front().or_else(for_agents) {
                 return Some(output);
             }
-            if let Some(leader) = &mut self.leader {
-                leader.offer_proposals(|command| self.consensus.propose(command));
-            }
-            if now >= self.round_due_at() {
-                self.consensus.begin_round(now);
-            }
-            match self.consensus.poll_event()? {
+            // Proposals come after all that could add to them, and before the write, so that they share both.
+            let event = self.consensus.poll_event(now).or_else(|| {
+                self.propose(now);
+                self.consensus.poll_event(now)
+            });
+            let Some(event) = event else { return self.consensus.poll_write().map(Output::Write) };
+            match event {
                 Event::Send(message) => return Some(Output::Peer(message)),
-                Event::Write(batch) => return Some(Output::Write(batch)),
                 Event::Restore(snapshot) => {
                     self.state = State::decode(&snapshot.data).expect("snapshots are checked on arrival");
                     self.applied = snapshot.get_metadata().index;
@@ -176,7 +201,12 @@ impl Replica {
 
     /// `None` unless this node leads and is ready to serve.
     pub fn leader(&self) -> Option<&Leader> {
-        self.leader.as_ref()
+        self.leading.as_ref().map(|leading| &leading.leader)
+    }
+
+    /// Likewise.
+    pub fn view(&self, now: Moment) -> Option<View<'_>> {
+        self.leading.as_ref().map(|leading| leading.view(now, &self.state))
     }
 
     pub fn state(&self) -> &State {
@@ -187,45 +217,97 @@ impl Replica {
         self.applied
     }
 
-    /// The limits that have changed since this was last called. Only a leader knows of any.
-    pub fn take_changed(&mut self) -> impl Iterator<Item = LimitName> + use<> {
-        self.leader.as_mut().map(Leader::take_changed).into_iter().flatten()
+    pub fn term(&self) -> u64 {
+        self.consensus.term()
     }
 
-    pub fn take_sample(&mut self, now: Moment, name: &LimitName) {
-        if let Some(leader) = &mut self.leader {
-            leader.take_sample(now, name, &self.state);
+    pub fn known_leader(&self) -> KnownLeader {
+        match self.consensus.leader_id() {
+            None => KnownLeader::None,
+            Some(id) if id != self.consensus.id() => KnownLeader::Other { id, term: self.term() },
+            Some(_) if self.leading.is_some() => KnownLeader::This { term: self.term() },
+            Some(_) => KnownLeader::Elected,
         }
     }
 
-    /// A limit with its leases, as this node sees it now. `None` if it does not exist, or this node does not lead.
-    pub fn view(&self, now: Moment, name: &LimitName) -> Option<v1::Limit> {
-        Some(self.leader()?.view_limit_with_leases(now, name, self.state.live_limit(name).ok()?, &self.state))
+    /// `describe` gives what Raft does not know of a member.
+    pub fn status(&self, now: Moment, describe: impl Fn(u64) -> Member) -> GetStatusResponse {
+        let members = status::members(now, &self.state, &self.consensus, self.leading.is_some(), describe);
+        let leader = members.iter().find(|member| member.is(MemberRole::Leader));
+        GetStatusResponse {
+            cluster_id: format!("{:016x}", self.cluster_id),
+            leader: leader.map(|member| member.node_id.clone()).unwrap_or_default(),
+            term: self.term(),
+            commit_index: self.consensus.commit_index(),
+            members,
+            cluster_version: Some(self.state.version.0),
+            restore_wait: self.leader().and_then(|leader| leader.restore_wait_left(now)?.try_into().ok()),
+        }
+    }
+
+    /// The limits that have changed since this was last called. Only a leader knows of any.
+    pub fn take_changed(&mut self) -> impl Iterator<Item = LimitName> + use<> {
+        self.leading.as_mut().map(|leading| leading.insight.take_changed()).into_iter().flatten()
+    }
+
+    pub fn take_sample(&mut self, now: Moment, name: &LimitName) {
+        if let Some(Leading { leader, insight, .. }) = &mut self.leading {
+            insight.take_sample(now, name, leader, &self.state);
+        }
+    }
+
+    fn tell_leader(&mut self, now: Moment, input: Input) {
+        if let Some(leading) = &mut self.leading {
+            leading.handle(now, input, &self.state);
+        }
+    }
+
+    fn propose(&mut self, now: Moment) {
+        if let Some(Leading { leader, handover, .. }) = &mut self.leading {
+            let logged = leader.proposals().offer(|commands| {
+                let taken = self.consensus.propose(&commands[..commands.len().min(handover.room())]);
+                for change in commands[..taken].iter().flat_map(|command| &command.change) {
+                    assert!(change.is_allowed_at(self.state.version), "replicas would diverge on {change:?}");
+                }
+                taken
+            });
+            handover.advance(now, logged, &mut self.consensus);
+        }
+        if now >= self.round_due_at() {
+            self.consensus.begin_round(now);
+        }
+    }
+
+    fn change_members(&mut self, now: Moment) {
+        let next = || self.leading.as_mut()?.change_members(now, &self.state, &self.consensus);
+        self.outputs.extend(std::iter::from_fn(next));
     }
 
     fn round_due_at(&self) -> Moment {
-        let awaited = self.leader.as_ref().is_some_and(Leader::awaits_round) || !self.queries.is_empty();
-        if awaited { self.consensus.round_due_at() } else { Moment::NEVER }
+        let interval = self.leading.as_ref().and_then(Leading::round_interval);
+        interval.map_or(Moment::NEVER, |interval| self.consensus.round_due_at(interval))
     }
 
     fn apply(&mut self, now: Moment, entry: &Entry) {
         self.applied = entry.index;
         let command = command_in(entry).expect("entries are checked on arrival");
-        let ours = self.leader.as_ref().is_some_and(|leader| leader.term() == command.decided_term);
+        let ours = self.leader().is_some_and(|leader| leader.term() == command.decided_term);
         let request_id = ours.then_some(command.request_id);
-        self.members_settled |= matches!(command.change, Some(Change::Noop(_)));
+        command.change.iter().for_each(|change| self.consensus.note_applied(change));
         let outcome = self.state.apply(entry.index, entry.term, command);
         let members_changed = outcome == Ok(Applied::MemberChanged);
 
-        if let Some(leader) = &mut self.leader {
-            leader.handle_applied(now, request_id, &outcome, &self.state);
-            if let Some(request) = request_id.and_then(|id| self.changes.remove(&id)) {
-                self.answer_change(request, outcome);
+        if let Some(leading) = &mut self.leading {
+            leading.handle(now, Input::Applied { request_id, outcome: &outcome }, &self.state);
+            request_id.into_iter().for_each(|id| leading.members.note_applied(id));
+            if let Some(id) = request_id.and_then(|id| leading.requests.take_change(id)) {
+                let reply =
+                    outcome.and_then(|applied| Reply::to_change(applied, &leading.view(now, &self.state)));
+                self.outputs.push_back(Output::Reply(id, reply));
             }
         } else if self.consensus.leading_term() == Some(entry.term) {
             // R1: only now is every entry of earlier terms, and so every ceiling, known.
-            tracing::info!(term = entry.term, "became the leader");
-            self.leader = Some(Leader::new(now, self.wall_clock, self.cluster.id, entry.term, &self.state));
+            self.start_leading(now, entry.term);
         }
 
         // A snapshot costs as much as the state is large, so a larger state waits for more entries.
@@ -235,38 +317,37 @@ impl Replica {
             self.consensus.compact(
                 entry,
                 self.state.encode(),
-                self.state.conf_state(),
+                self.state.members.conf_state(),
                 self.snapshot_every / 10,
             );
         }
         if members_changed {
             self.notice_lost_leadership();
         }
-        self.note_applied_to_members(now, request_id, members_changed);
+        self.change_members(now);
     }
 
     fn confirm(&mut self, now: Moment, round: u64) {
-        let Some(leader) = &mut self.leader else { return };
-        leader.handle_confirmed(round, &self.state);
-        while let Some((_, id, query)) = self.queries.pop_front_if(|(awaited, ..)| *awaited <= round) {
-            let reply = self.answer_query(now, query);
-            self.outputs.push_back(Output::Reply(id, reply));
+        let Some(leading) = &mut self.leading else { return };
+        leading.handle(now, Input::Confirmed { round }, &self.state);
+        while let Some((id, query)) = leading.requests.pop_confirmed(round) {
+            self.outputs
+                .push_back(Output::Reply(id, query.answer(&leading.view(now, &self.state), self.applied)));
         }
     }
 
-    /// R4: counts and streams end with the term.
+    fn start_leading(&mut self, now: Moment, term: u64) {
+        tracing::info!(term, "became the leader");
+        let leader = Leader::new(now, self.cluster_id, term, &self.state);
+        self.leading = Some(Leading::new(leader, Insight::new(now, self.wall_clock, &self.state)));
+    }
+
     fn notice_lost_leadership(&mut self) {
-        let Some(leader) = self.leader.take_if(|leader| self.consensus.leading_term() != Some(leader.term()))
-        else {
-            return;
-        };
-        tracing::info!(term = leader.term(), "no longer the leader");
-        self.outputs.extend(leader.step_down().map(Output::Stream));
-        let changes = std::mem::take(&mut self.changes)
-            .into_values()
-            .chain(std::mem::take(&mut self.errands).abandon());
-        self.outputs.extend(changes.map(|id| Output::Reply(id, Err(Fault::OutcomeUnknown))));
-        self.outputs
-            .extend(self.queries.drain(..).map(|(_, id, _)| Output::Reply(id, Err(Fault::NotLeader))));
+        if let Some(leading) =
+            self.leading.take_if(|it| self.consensus.leading_term() != Some(it.leader.term()))
+        {
+            tracing::info!(term = leading.leader.term(), "no longer the leader");
+            self.outputs.extend(leading.step_down());
+        }
     }
 }
