@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use fleetcap_proto::LimitName;
 
-use super::Leader;
 use crate::fault::Fault;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,15 +16,6 @@ pub struct Access {
     pub classes: Option<BTreeSet<String>>,
     pub max_leases: usize,
     pub max_keys: usize,
-}
-
-/// What one caller has, over all its agents.
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    /// With those that are being opened.
-    pub leases: usize,
-    /// Beyond the one that each lease has.
-    pub slots: usize,
 }
 
 impl Default for Access {
@@ -45,6 +35,20 @@ impl Access {
         self.limits.as_ref().is_none_or(|limits| limits.contains(limit.as_str()))
     }
 
+    /// `leases` is how many the caller has, over all its agents.
+    pub(super) fn check_may_open(&self, limit: &LimitName, leases: usize) -> Result<(), Fault> {
+        let Self { caller, max_leases, .. } = self;
+        if !self.allows_limit(limit) {
+            return Err(Fault::Denied(format!("caller \"{caller}\" may not use the limit \"{limit}\"")));
+        }
+        if leases >= *max_leases {
+            return Err(Fault::Exhausted(format!(
+                "caller \"{caller}\" has its most leases, {max_leases}; see max_leases"
+            )));
+        }
+        Ok(())
+    }
+
     pub fn allows_class(&self, class: &str) -> bool {
         self.classes.as_ref().is_none_or(|classes| classes.contains(class))
     }
@@ -52,24 +56,5 @@ impl Access {
     /// What was opened with no authentication stays with its agent when that is turned on, and the other way round.
     pub fn may_act_for(&self, owner: &str) -> bool {
         owner.is_empty() || self.caller.is_empty() || *self.caller == *owner
-    }
-}
-
-impl Leader {
-    pub(super) fn usage(&mut self, caller: &Arc<str>) -> &mut Usage {
-        self.usage.entry(caller.clone()).or_default()
-    }
-
-    pub(super) fn check_may_open(&mut self, access: &Access, limit: &LimitName) -> Result<(), Fault> {
-        let Access { caller, max_leases, .. } = access;
-        if !access.allows_limit(limit) {
-            return Err(Fault::Denied(format!("caller \"{caller}\" may not use the limit \"{limit}\"")));
-        }
-        if self.usage(caller).leases >= *max_leases {
-            return Err(Fault::Exhausted(format!(
-                "caller \"{caller}\" has its most leases, {max_leases}; see max_leases"
-            )));
-        }
-        Ok(())
     }
 }

@@ -1,104 +1,100 @@
 //! What a leader does for agents: attach, renewal, expiry, and moving permits.
 //!
 //! A `Leader` is made once its node has applied an entry of its own term (R1), and dropped when the term ends,
-//! with all its counts and streams (R4). Whatever must outlive it goes through the log.
+//! with all its counts and streams (R4). Whatever must outlive it goes through the log. It only routes: each fact is
+//! kept by one of `sessions`, `leases`, `limits`, `renewals` and `proposals`.
 
 mod access;
 mod attach;
-mod book;
-mod expiry;
-mod permits;
-mod renewal;
+mod enforcement;
+mod leases;
+mod limit_state;
+mod limits;
+mod messages;
+mod pod_names;
+mod proposals;
+mod renewals;
+mod sessions;
 mod slots;
-mod streams;
-mod summary;
 mod timed;
-mod timeline;
-mod traffic;
-mod view;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
-    AgentId, LeaseId, LimitName, Moment,
-    internal::{Author, Change, Command, LeaseRecord},
-    v1::{RenewNow, ToAgent, ToLeader},
+    LeaseId, LimitName, Moment, Version,
+    v1::{Expired, Hello, RenewNow, Renewed, ToAgent, ToLeader, Traffic},
 };
 
 pub use access::Access;
-use book::Book;
-use streams::{Agent, Stream};
-pub use streams::{StreamId, StreamOutput};
-pub use timeline::WallClock;
-use timeline::{Kind, Timelines};
-pub use view::{timestamp, view_settings};
+pub use leases::{LeaseState, Leases, OutageUse};
+pub use limit_state::LimitState;
+use limits::Decisions;
+pub use limits::Limits;
+use messages::Conversation;
+pub use proposals::Proposals;
+use renewals::{Renewal, Renewals, terms};
+pub use sessions::{Sessions, StreamId, StreamOutput};
+use timed::TimedChanges;
 
 use crate::{
+    allocator::Order,
     fault::Fault,
-    state::{Applied, State},
+    ledger::Source,
+    state::{Applied, Change, State},
 };
+
+/// Each takes at most 30 bytes, which keeps an entry under its size limit.
+const CEILINGS_PER_ENTRY: usize = 900;
 
 pub struct Leader {
     cluster_id: u64,
-    term: u64,
-    /// Only for limits that have leases.
-    books: BTreeMap<LimitName, Book>,
-    /// Only for limits that have had calls in this term.
-    traffic: BTreeMap<LimitName, traffic::Log>,
-    leases: BTreeMap<LeaseId, Tenure>,
-    agents: BTreeMap<AgentId, Agent>,
-    streams: BTreeMap<StreamId, Stream>,
-    /// By caller.
-    usage: BTreeMap<Arc<str>, access::Usage>,
-
-    /// When to look at each lease again. Renewals leave it alone, so an entry may be early.
-    expiry_checks: BTreeSet<(Moment, LeaseId)>,
-    book_wakeups: BTreeSet<(Moment, LimitName)>,
-    sweep_at: Moment,
-    restore_wait_ends: Moment,
-    /// The versions whose revert has been proposed.
-    reverting: BTreeSet<(LimitName, u64)>,
-
-    /// In the order of the quorum rounds that they wait for.
-    renewals: VecDeque<renewal::Waiting>,
-    /// By request id.
-    opens: BTreeMap<u64, (StreamId, LimitName, Arc<str>)>,
-    /// Kept, in order, until Raft takes them.
-    proposals: VecDeque<Command>,
-    last_request_id: u64,
-
-    outputs: VecDeque<StreamOutput>,
-    changed: BTreeSet<LimitName>,
-    timelines: Timelines,
+    sessions: Sessions,
+    leases: Leases,
+    limits: Limits,
+    renewals: Renewals,
+    proposals: Proposals,
+    timed: TimedChanges,
+    events: VecDeque<Event>,
     counters: Counters,
 }
 
-/// What the leader remembers of a lease, beside its counts.
-struct Tenure {
-    limit: LimitName,
-    agent: AgentId,
-    pod: Arc<str>,
-    caller: Arc<str>,
-    stream: Option<StreamId>,
-    /// When the last renewal arrived, or when this leader first knew the lease.
-    renewed_at: Moment,
-    check_at: Moment,
-    /// Its end has been proposed, so it is never renewed again (R6).
-    ending: bool,
-    evicted: bool,
-    /// Its agent is shutting down.
-    leaving: bool,
-    /// How many are open, besides slot 0.
-    slots: usize,
+pub enum Input<'a> {
+    StreamOpened(StreamId, Arc<Access>),
+    /// `next_round` is the first quorum round that has yet to begin.
+    Message {
+        from: StreamId,
+        message: ToLeader,
+        next_round: u64,
+    },
+    StreamClosed(StreamId),
+    /// `request_id` is set if this leader proposed the entry.
+    Applied {
+        request_id: Option<u64>,
+        outcome: &'a Result<Applied, Fault>,
+    },
+    /// A quorum has confirmed that this node leads.
+    Confirmed {
+        round: u64,
+    },
+    WallClock {
+        unix_ms: u64,
+    },
+    Timeout,
 }
 
-impl Tenure {
-    fn takes_permits(&self) -> bool {
-        !self.ending && !self.evicted && !self.leaving
-    }
+/// News for operators. Nothing that the leader decides rests on it.
+pub enum Event {
+    Changed(LimitName),
+    Lease { limit: LimitName, pod: Arc<str>, event: LeaseEvent },
+    Traffic(LimitName, Traffic),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum LeaseEvent {
+    Join,
+    Exit,
+    Expiry,
+    Eviction,
 }
 
 /// What has happened in this term.
@@ -110,209 +106,318 @@ pub struct Counters {
 }
 
 impl Leader {
-    pub fn new(now: Moment, clock: WallClock, cluster_id: u64, term: u64, state: &State) -> Self {
+    pub fn new(now: Moment, cluster_id: u64, term: u64, state: &State) -> Self {
         let mut leader = Self {
             cluster_id,
-            term,
-            books: BTreeMap::new(),
-            traffic: BTreeMap::new(),
-            leases: BTreeMap::new(),
-            agents: BTreeMap::new(),
-            streams: BTreeMap::new(),
-            usage: BTreeMap::new(),
-            restore_wait_ends: timed::restore_wait_end(now, state),
-            reverting: BTreeSet::new(),
-            expiry_checks: BTreeSet::new(),
-            book_wakeups: BTreeSet::new(),
-            sweep_at: now + streams::SWEEP_INTERVAL,
-            renewals: VecDeque::new(),
-            opens: BTreeMap::new(),
-            proposals: VecDeque::new(),
-            last_request_id: 0,
-            outputs: VecDeque::new(),
-            changed: BTreeSet::new(),
-            timelines: Timelines::new(now, clock, state),
+            sessions: Sessions::new(now),
+            leases: Leases::default(),
+            limits: Limits::default(),
+            renewals: Renewals::default(),
+            proposals: Proposals::new(term),
+            timed: TimedChanges::new(now, state),
+            events: VecDeque::new(),
             counters: Counters::default(),
         };
-        for (id, record) in state.leases_after(LeaseId(0)) {
-            leader.adopt(now, id, record, state);
-        }
+        // R6: an earlier leader may have renewed any of them until a moment ago.
+        state.leases.all().for_each(|(id, _)| leader.add_lease(now, id, state));
+        leader.act(now, state);
         leader
     }
 
-    pub fn term(&self) -> u64 {
-        self.term
-    }
-
-    /// `next_round` is the first quorum round that has yet to begin.
-    pub fn handle_message(
-        &mut self,
-        now: Moment,
-        from: StreamId,
-        message: ToLeader,
-        next_round: u64,
-        state: &State,
-    ) {
-        let Some(stream) = self.streams.get_mut(&from) else { return };
-        let outcome = stream.admit(now, &message).and_then(|()| match message {
-            ToLeader::Attach(attach) => self.attach(now, from, attach, state),
-            ToLeader::Open(open) => self.open(from, &open, state),
-            ToLeader::Renew(renew) => self.renew(now, from, &renew, next_round, state),
-            ToLeader::Report(report) => self.report(now, from, report, state),
-            ToLeader::Borrow(borrow) => self.borrow(now, from, &borrow, state),
-            ToLeader::Return(returned) => self.take_back(now, from, &returned, state),
-            ToLeader::Close(close) => self.close(now, from, LeaseId(close.lease_id)),
-            ToLeader::CloseSlot(close) => self.close_slot(now, from, &close, state),
-            ToLeader::Traffic(traffic) => self.note_traffic(now, from, &traffic, state),
-        });
-        if let Err(fault) = outcome {
-            self.close_stream(now, from, fault, state);
-        }
-    }
-
-    /// `request_id` is set if this leader proposed the entry.
-    pub fn handle_applied(
-        &mut self,
-        now: Moment,
-        request_id: Option<u64>,
-        outcome: &Result<Applied, Fault>,
-        state: &State,
-    ) {
-        self.timelines.follow_history(now, state);
-        match outcome {
-            Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(now, name, state),
-            Ok(Applied::LimitsApplied(revisions)) => {
-                let names = revisions.iter().filter_map(|revision| revision.limit.parse().ok());
-                names.for_each(|name| self.announce(now, &name, state));
+    pub fn handle(&mut self, now: Moment, input: Input, state: &State) {
+        match input {
+            Input::StreamOpened(id, access) => {
+                let (cluster_id, term) = (self.cluster_id, self.term());
+                let hello = Hello { cluster_id, term, leader_address: String::new(), takes_claims: true };
+                self.sessions.open(now, id, access, hello);
             }
-            Ok(Applied::RestoreWaitEnded) => {
-                self.changed.extend(state.limits_after("").map(|(name, _)| name.clone()))
-            }
-            Ok(Applied::Enforced(name)) => self.settle(now, name, state),
-            Ok(Applied::LeaseOpened(id)) => {
-                self.adopt(now, *id, state.lease(*id).expect("the lease was just opened"), state);
-                self.mark(now, *id, Kind::Join);
-            }
-            Ok(Applied::CeilingSet(account, ceiling)) => self.apply_ceiling(now, *account, *ceiling, state),
-            Ok(Applied::LeaseEvicted(id)) => {
-                self.mark(now, *id, Kind::Eviction);
-                self.evict(now, *id, state);
-            }
-            Ok(Applied::LeaseEnded { lease, forced }) => {
-                if *forced {
-                    self.mark(now, *lease, Kind::Eviction);
+            Input::Message { from, .. } if !self.sessions.is_open(from) => {}
+            Input::Message { from: stream, message, next_round } => {
+                if let Err(fault) =
+                    (Conversation { leader: self, stream, now, state }).handle(message, next_round)
+                {
+                    self.close_stream(now, stream, Some(fault));
                 }
-                self.forget(now, *lease, *forced, state);
             }
-            Ok(Applied::Nothing | Applied::MemberChanged) | Err(_) => {}
+            Input::StreamClosed(id) => self.close_stream(now, id, None),
+            Input::Applied { request_id, outcome } => self.follow_log(now, request_id, outcome, state),
+            Input::Confirmed { round } => self.answer_renewals(round, state),
+            Input::WallClock { unix_ms } => {
+                self.timed.revert_what_is_due(unix_ms, state, &mut self.proposals)
+            }
+            Input::Timeout => self.keep_time(now, state),
         }
-        if let Some((stream, limit, caller)) = request_id.and_then(|id| self.opens.remove(&id)) {
-            self.usage(&caller).leases -= 1;
-            self.answer_open(now, stream, limit, outcome, state);
-        }
-    }
-
-    pub fn handle_timeout(&mut self, now: Moment, state: &State) {
-        self.expire_overdue(now, state);
-        self.close_silent_streams(now, state);
-        self.end_restore_wait_if_due(now);
-        while let Some((_, name)) = self.book_wakeups.first().filter(|(at, _)| *at <= now).cloned() {
-            self.settle(now, &name, state);
-        }
+        self.act(now, state);
     }
 
     pub fn next_timeout(&self) -> Moment {
-        let expiry = self.expiry_checks.first().map_or(Moment::NEVER, |(at, _)| *at);
-        let wakeup = self.book_wakeups.first().map_or(Moment::NEVER, |(at, _)| *at);
-        expiry.min(wakeup).min(self.sweep_at).min(self.restore_wait_ends)
+        let restore = self.timed.restore_wait_ends().unwrap_or(Moment::NEVER);
+        self.leases
+            .next_timeout()
+            .min(self.limits.next_timeout())
+            .min(self.sessions.next_timeout())
+            .min(restore)
     }
 
     pub fn poll_output(&mut self) -> Option<StreamOutput> {
-        self.outputs.pop_front()
+        self.sessions.poll_output()
     }
 
-    /// Queues a change, and returns its request id.
-    pub fn propose(&mut self, change: Change) -> u64 {
-        self.propose_as(None, change)
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
     }
 
-    pub fn propose_as(&mut self, author: Option<Author>, change: Change) -> u64 {
-        self.last_request_id += 1;
-        let request_id = self.last_request_id;
-        self.proposals.push_back(Command {
-            decided_term: self.term,
-            request_id,
-            change: Some(change),
-            author,
-        });
-        request_id
+    /// Before a handover: the next leader then counts each pod that it does not hear from at what the pod held.
+    pub fn lower_ceilings_to_counts(&mut self, version: Version) {
+        let mut batched = Vec::new();
+        for name in self.limits.names() {
+            for order in self.limits.edit(&name).lower_all_ceilings() {
+                match order {
+                    Order::ProposeCeiling(slot, ceiling) if version >= Version::BATCHED_CEILINGS => {
+                        batched.push((slot, ceiling))
+                    }
+                    order => self.carry_out(&name, order),
+                }
+            }
+        }
+        for ceilings in batched.chunks(CEILINGS_PER_ENTRY) {
+            self.proposals.push(Change::LowerCeilings(ceilings.to_vec()));
+        }
     }
 
-    /// Offers queued changes in order, and keeps whatever `accept` turns down for a later try.
-    pub fn offer_proposals(&mut self, mut accept: impl FnMut(&Command) -> bool) {
-        while self.proposals.pop_front_if(|command| accept(command)).is_some() {}
+    /// Ends every stream, with the term.
+    pub fn step_down(self) -> impl Iterator<Item = StreamOutput> {
+        self.sessions.close_all()
     }
 
-    /// The limits whose picture has changed since this was last called.
-    pub fn take_changed(&mut self) -> BTreeSet<LimitName> {
-        std::mem::take(&mut self.changed)
+    pub fn term(&self) -> u64 {
+        self.proposals.term()
+    }
+
+    pub fn round_interval(&self) -> Option<Duration> {
+        self.renewals.round_interval()
+    }
+
+    pub fn restore_wait_left(&self, now: Moment) -> Option<Duration> {
+        self.timed.restore_wait_ends().map(|ends| ends.since(now))
+    }
+
+    pub fn proposals(&mut self) -> &mut Proposals {
+        &mut self.proposals
+    }
+
+    pub fn sessions(&self) -> &Sessions {
+        &self.sessions
+    }
+
+    pub fn leases(&self) -> &Leases {
+        &self.leases
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     pub fn counters(&self) -> Counters {
         self.counters
     }
 
-    /// Starts counting and timing a lease.
-    fn adopt(&mut self, now: Moment, id: LeaseId, record: &LeaseRecord, state: &State) {
-        let limit: LimitName = record.limit.parse().expect("the state holds only checked names");
-        let book = self.books.entry(limit.clone()).or_default();
-        book.follow(state.limit(&record.limit).expect("every lease has its limit"));
-        book.add_lease(id, record);
-        let check_at = expiry::due(now, record);
-        self.expiry_checks.insert((check_at, id));
-        self.changed.insert(limit.clone());
-        let (agent, caller) = (AgentId(record.agent_id), Arc::from(record.caller.as_str()));
-        self.usage(&caller).leases += 1;
-        self.leases.insert(
-            id,
-            Tenure {
-                limit,
-                agent,
-                pod: record.pod.as_str().into(),
-                caller,
-                stream: None,
-                renewed_at: now,
-                check_at,
-                ending: false,
-                evicted: record.evicted,
-                leaving: false,
-                slots: 0,
-            },
-        );
-        self.count_slots(id, |_| record.slots.range(1..).count());
+    /// Lets each limit that an input has touched act, and carries out what it decides.
+    fn act(&mut self, now: Moment, state: &State) {
+        while let Some(Decisions { limit, orders, obeyed_version }) = self.limits.act(now, state) {
+            orders.into_iter().for_each(|order| self.carry_out(&limit, order));
+            if let Some(version) = obeyed_version {
+                self.proposals.push(Change::MarkEnforced { name: limit.clone(), version });
+            }
+            self.events.push_back(Event::Changed(limit));
+        }
     }
 
-    /// Acts on new settings, and has the limit's agents fetch them.
-    fn announce(&mut self, now: Moment, name: &LimitName, state: &State) {
-        if state.live_limit(name).is_err() {
-            self.traffic.remove(name);
+    fn carry_out(&mut self, limit: &LimitName, order: Order) {
+        match order {
+            Order::Grant(grant, source) => {
+                self.counters.grants += 1;
+                self.counters.grants_from_spare += u64::from(source == Source::Spare);
+                self.sessions.send_to_holder(LeaseId(grant.lease_id), ToAgent::Grant(grant));
+            }
+            Order::Tell(slot, message) => self.sessions.send_to_holder(slot.lease, message),
+            Order::ProposeCeiling(slot, ceiling) => {
+                let name = self
+                    .limits
+                    .get(limit)
+                    .and_then(|limit| limit.ledger().name(slot))
+                    .filter(|_| ceiling > 0);
+                self.proposals.push(Change::SetCeiling {
+                    slot,
+                    name: name.cloned().unwrap_or_default(),
+                    ceiling,
+                });
+            }
         }
-        if let (Some(book), Some(limit)) = (self.books.get_mut(name), state.limit(name.as_str()))
-            && book.follow(limit)
+    }
+
+    fn follow_log(
+        &mut self,
+        now: Moment,
+        request_id: Option<u64>,
+        outcome: &Result<Applied, Fault>,
+        state: &State,
+    ) {
+        match outcome {
+            Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(name, state),
+            Ok(Applied::LimitsApplied(revisions)) => {
+                revisions.iter().for_each(|it| self.announce(&it.limit, state))
+            }
+            Ok(Applied::Enforced(name)) => _ = self.limits.edit(name),
+            Ok(Applied::RestoreWaitEnded) => {
+                self.limits.names().iter().for_each(|name| _ = self.limits.edit(name));
+                self.events.extend(state.limits.after("").map(|(name, _)| Event::Changed(name.clone())));
+            }
+            Ok(Applied::LeaseOpened(id)) => {
+                self.add_lease(now, *id, state);
+                self.note(*id, LeaseEvent::Join);
+            }
+            Ok(Applied::CeilingSet(slot, ceiling)) => {
+                self.edit_limit_of(slot.lease, |limit| limit.apply_ceiling(now, *slot, *ceiling))
+            }
+            Ok(Applied::CeilingsLowered(ceilings)) => {
+                for &(slot, ceiling) in ceilings {
+                    self.edit_limit_of(slot.lease, |limit| limit.apply_ceiling(now, slot, ceiling));
+                }
+            }
+            Ok(Applied::LeaseEvicted(id)) => {
+                self.note(*id, LeaseEvent::Eviction);
+                self.leases.set_evicted(*id);
+                self.edit_limit_of(*id, |limit| limit.evict(*id));
+            }
+            Ok(Applied::LeaseEnded { lease, forced }) => self.remove_lease(*lease, *forced),
+            Ok(Applied::VersionRaised) => {
+                state.leases.all().for_each(|(id, _)| self.record_capabilities(id, state))
+            }
+            // The agent may have stated others while this entry was on its way.
+            Ok(Applied::CapabilitiesSet(id)) => self.record_capabilities(*id, state),
+            Ok(Applied::LeaseShortened(id)) => self.leases.reschedule(*id, state),
+            Ok(Applied::Nothing | Applied::MemberChanged) | Err(_) => {}
+        }
+        let Some(open) = request_id.and_then(|id| self.proposals.take_open(id)) else { return };
+        self.leases.unreserve(&open.caller);
+        // If the stream is gone, nobody ever names the new lease, and it expires.
+        if self.sessions.is_open(open.stream) {
+            Conversation { leader: self, stream: open.stream, now, state }.answer_open(open, outcome);
+        }
+    }
+
+    /// Has a limit's agents fetch its settings, if they are new.
+    fn announce(&mut self, name: &LimitName, state: &State) {
+        let limit = self.limits.edit(name);
+        for id in
+            state.limits.get(name).filter(|record| limit.is_behind(record)).iter().flat_map(|it| &it.leases)
         {
-            let streams = limit.leases.iter().filter_map(|id| self.leases.get(id)?.stream);
-            self.outputs.extend(streams.map(|to| StreamOutput::Send(to, ToAgent::RenewNow(RenewNow {}))));
-        }
-        self.settle(now, name, state);
-    }
-
-    fn mark(&mut self, now: Moment, lease: LeaseId, kind: Kind) {
-        if let Some(tenure) = self.leases.get(&lease) {
-            self.timelines.note(now, &tenure.limit, kind, tenure.pod.clone());
+            self.sessions.send_to_holder(*id, ToAgent::RenewNow(RenewNow {}));
         }
     }
 
-    fn send(&mut self, to: StreamId, message: ToAgent) {
-        self.outputs.push_back(StreamOutput::Send(to, message));
+    /// R5: answers every renewal that arrived before `round` began.
+    fn answer_renewals(&mut self, round: u64, state: &State) {
+        let fleet_size = self.sessions.stream_count() as u32;
+        while let Some(Renewal { stream, leases, .. }) = self.renewals.pop_confirmed(round) {
+            let renewable = |id: &LeaseId| self.leases.get(*id).is_some_and(|lease| !lease.ending);
+            let leases = leases
+                .into_iter()
+                .filter(renewable)
+                .filter_map(|id| terms(id, &self.limits, state))
+                .collect();
+            if self.sessions.is_open(stream) {
+                self.sessions.send(stream, ToAgent::Renewed(Renewed { leases, fleet_size }));
+            }
+        }
+    }
+
+    fn keep_time(&mut self, now: Moment, state: &State) {
+        while let Some(id) = self.leases.pop_expired(now, state) {
+            if let Some(LeaseState { limit, pod, .. }) = self.leases.get(id) {
+                tracing::warn!(lease = id.0, %limit, ?pod, "lease expired");
+            }
+            self.counters.expiries += 1;
+            self.propose_end(id, LeaseEvent::Expiry);
+        }
+        self.sessions
+            .find_silent(now)
+            .into_iter()
+            .for_each(|id| self.close_stream(now, id, Some(Fault::Silent)));
+        self.timed.end_restore_wait_if_due(now, &mut self.proposals);
+        self.limits.wake(now);
+    }
+
+    /// R2: a broken stream changes no count. `fault` is `None` if the agent closed it.
+    fn close_stream(&mut self, now: Moment, id: StreamId, fault: Option<Fault>) {
+        for (limit, lease) in self.sessions.close(id) {
+            let limit = self.limits.edit(&limit);
+            limit.fall_silent(now, lease);
+            // The pod may be dead, and the next leader would count it at its ceilings.
+            if fault != Some(Fault::Superseded) {
+                limit.lower_ceilings_of(lease);
+            }
+        }
+        if let Some(fault) = fault {
+            self.sessions.tell_closed(id, fault);
+        }
+    }
+
+    fn add_lease(&mut self, now: Moment, id: LeaseId, state: &State) {
+        let lease = state.leases.get(id).expect("the lease is in the log");
+        let limit = state.limits.get(&lease.limit).expect("every lease has its limit");
+        self.leases.add(now, id, lease);
+        self.limits.edit(&lease.limit).add_lease(now, id, lease, limit);
+    }
+
+    /// Puts what a lease's agent can obey in the log, so that the next leader knows before it hears from the agent.
+    fn record_capabilities(&mut self, id: LeaseId, state: &State) {
+        if let (Some(lease), Some(record)) = (self.leases.get(id), state.leases.get(id))
+            && lease.capabilities != record.capabilities
+            && state.version >= Version::CAPABILITIES
+        {
+            self.proposals.push(Change::SetCapabilities(id, lease.capabilities));
+        }
+    }
+
+    /// R6: a lease ends only through the log.
+    fn propose_end(&mut self, id: LeaseId, cause: LeaseEvent) {
+        if self.leases.get(id).is_some_and(|lease| !lease.ending) {
+            self.note(id, cause);
+            self.leases.set_ending(id);
+            self.edit_limit_of(id, |limit| limit.stop_serving(id));
+            self.proposals.push(Change::EndLease(id));
+        }
+    }
+
+    /// The lease's end has been applied, so its permits are free.
+    fn remove_lease(&mut self, id: LeaseId, forced: bool) {
+        if forced {
+            self.note(id, LeaseEvent::Eviction);
+        }
+        let Some(lease) = self.leases.remove(id) else { return };
+        // Under `hold` nothing else would end an evicted pod's calls.
+        self.sessions.send_to_holder(
+            id,
+            ToAgent::Expired(Expired { lease_id: id.0, forced: forced || lease.evicted }),
+        );
+        self.sessions.forget(id);
+        self.limits.edit(&lease.limit).remove_lease(id);
+    }
+
+    fn edit_limit_of(&mut self, id: LeaseId, change: impl FnOnce(&mut LimitState)) {
+        if let Some(lease) = self.leases.get(id) {
+            change(self.limits.edit(&lease.limit));
+        }
+    }
+
+    fn note(&mut self, id: LeaseId, event: LeaseEvent) {
+        let about = self.leases.get(id);
+        self.events.extend(about.map(|lease| Event::Lease {
+            limit: lease.limit.clone(),
+            pod: lease.pod.clone(),
+            event,
+        }));
     }
 }

@@ -6,28 +6,21 @@ use std::{
 };
 
 use fleetcap_proto::{
-    LeaseId, LimitName, Moment,
-    bounds::MAX_CLASS_NAMES,
-    holds,
+    Moment, call_lengths,
+    timing::TRAFFIC_INTERVAL,
     v1::{AdviseLimitResponse, Traffic},
 };
 
-use super::{Leader, StreamId};
-use crate::{
-    fault::Fault,
-    state::{Limit, State},
-};
+use crate::state::Limit;
 
 const WINDOW: Duration = Duration::from_secs(3_600);
 const PERIOD: Duration = Duration::from_secs(60);
 /// The peak rate is that of the busiest stretch of this length.
 const STRETCH: Duration = Duration::from_secs(10);
-/// Pods report about this often, so their first report covers this long.
-const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const FEW_CALLS: u64 = 100;
 
 #[derive(Default)]
-pub struct Log {
+pub struct TrafficLog {
     /// In this term.
     pub all: Refusals,
     pub by_class: BTreeMap<String, Refusals>,
@@ -48,40 +41,10 @@ struct Period {
     began: Moment,
     calls: u64,
     busiest_stretch: u64,
-    holds: BTreeMap<u32, u64>,
+    lengths: BTreeMap<u32, u64>,
 }
 
-impl Leader {
-    pub(super) fn note_traffic(
-        &mut self,
-        now: Moment,
-        from: StreamId,
-        traffic: &Traffic,
-        state: &State,
-    ) -> Result<(), Fault> {
-        if traffic.calls.len() > MAX_CLASS_NAMES + 1
-            || traffic.holds.keys().any(|bucket| *bucket as usize >= holds::BUCKETS)
-        {
-            return Err(Fault::invalid(
-                "traffic",
-                "it has too many classes, or a bucket that does not exist",
-            ));
-        }
-        let Some(name) = self.limit_bound_to(from, LeaseId(traffic.lease_id))? else { return Ok(()) };
-        if let Ok(limit) = state.live_limit(&name) {
-            self.traffic.entry(name.clone()).or_default().add(now, traffic, limit);
-            self.changed.insert(name);
-        }
-        Ok(())
-    }
-
-    pub fn advise(&self, now: Moment, name: &LimitName, limit: &Limit) -> AdviseLimitResponse {
-        let advice = self.traffic.get(name).unwrap_or(&Log::default()).advise(now, limit);
-        AdviseLimitResponse { limit: Some(self.view_limit(name, limit)), ..advice }
-    }
-}
-
-impl Log {
+impl TrafficLog {
     pub fn recently_refused(&self, now: Moment) -> u32 {
         self.recent
             .iter()
@@ -90,8 +53,8 @@ impl Log {
             .fold(0, u32::saturating_add)
     }
 
-    fn add(&mut self, now: Moment, traffic: &Traffic, limit: &Limit) {
-        let is_defined = |class: &String| class.is_empty() || limit.record.classes.contains_key(class);
+    pub fn add(&mut self, now: Moment, traffic: &Traffic, limit: &Limit) {
+        let is_defined = |class: &String| limit.settings().has_class(class);
         self.by_class.retain(|class, _| is_defined(class));
         let (mut offered, mut refused) = (0, 0u32);
         for (class, calls) in &traffic.calls {
@@ -105,7 +68,7 @@ impl Log {
         }
 
         while self.recent.pop_front_if(|(at, ..)| *at + STRETCH <= now).is_some() {}
-        match self.recent.back_mut().filter(|(at, ..)| now < *at + REPORT_INTERVAL) {
+        match self.recent.back_mut().filter(|(at, ..)| now < *at + TRAFFIC_INTERVAL) {
             Some((_, calls, refusals)) => {
                 (*calls, *refusals) = (*calls + offered, refusals.saturating_add(refused))
             }
@@ -122,22 +85,22 @@ impl Log {
         traffic
             .holds
             .iter()
-            .for_each(|(bucket, calls)| *period.holds.entry(*bucket).or_default() += u64::from(*calls));
+            .for_each(|(bucket, calls)| *period.lengths.entry(*bucket).or_default() += u64::from(*calls));
     }
 
-    fn advise(&self, now: Moment, limit: &Limit) -> AdviseLimitResponse {
+    pub fn advise(&self, now: Moment, limit: &Limit) -> AdviseLimitResponse {
         let periods = || self.periods.iter().filter(|period| now < period.began + WINDOW);
         let window =
-            periods().next().map_or(Duration::ZERO, |first| now.since(first.began) + REPORT_INTERVAL);
-        let rate = |calls: u64, time: Duration| calls as f64 / time.max(REPORT_INTERVAL).as_secs_f64();
+            periods().next().map_or(Duration::ZERO, |first| now.since(first.began) + TRAFFIC_INTERVAL);
+        let rate = |calls: u64, time: Duration| calls as f64 / time.max(TRAFFIC_INTERVAL).as_secs_f64();
         let calls = periods().map(|period| period.calls).fold(0, u64::saturating_add);
         let peak_rate =
             rate(periods().map(|period| period.busiest_stretch).max().unwrap_or(0), window.min(STRETCH));
-        let mut holds = BTreeMap::<u32, u64>::new();
+        let mut lengths = BTreeMap::<u32, u64>::new();
         periods()
-            .flat_map(|period| &period.holds)
-            .for_each(|(bucket, calls)| *holds.entry(*bucket).or_default() += calls);
-        let timed_calls: u64 = holds.values().sum();
+            .flat_map(|period| &period.lengths)
+            .for_each(|(bucket, calls)| *lengths.entry(*bucket).or_default() += calls);
+        let timed_calls: u64 = lengths.values().sum();
 
         let mut advice = AdviseLimitResponse {
             window: Duration::from_secs(window.as_secs()).try_into().ok(),
@@ -147,7 +110,7 @@ impl Log {
             timed_calls: Some(timed_calls),
             ..Default::default()
         };
-        let (Some(p95), Some(longest)) = (quantile(&holds, 0.95), quantile(&holds, 1.0)) else {
+        let (Some(p95), Some(longest)) = (quantile(&lengths, 0.95), quantile(&lengths, 1.0)) else {
             advice.warnings.push(
                 "no call has ended since the last election; run some traffic, under mode observe if you like"
                     .into(),
@@ -160,11 +123,12 @@ impl Log {
         (advice.concurrency, advice.headroom) = (Some(concurrency), Some(headroom));
         advice.suggested = Some(((concurrency + headroom).ceil() as u32).max(1));
 
-        let grace = Duration::from_millis(limit.record.grace_ms.into());
+        let grace = limit.settings().grace;
         if longest > grace {
             advice.warnings.push(format!(
                 "calls ran for up to {longest:.1?}, and grace is {grace:?}: a pod that is cut off cancels such calls, \
-                 and a vendor that keeps working on them can see more than the cap; raise grace"
+                 and a vendor that keeps working on them can see more than the cap; raise grace, \
+                 at the cost that a dead pod's permits stay unusable for that long"
             ));
         }
         if window < PERIOD || timed_calls < FEW_CALLS {
@@ -182,11 +146,11 @@ impl Log {
     }
 }
 
-fn quantile(holds: &BTreeMap<u32, u64>, part: f64) -> Option<Duration> {
-    let mut left = (holds.values().sum::<u64>() as f64 * part).ceil() as u64;
-    let reached = holds.iter().filter(|(_, calls)| **calls > 0).find(|(_, calls)| {
+fn quantile(lengths: &BTreeMap<u32, u64>, part: f64) -> Option<Duration> {
+    let mut left = (lengths.values().sum::<u64>() as f64 * part).ceil() as u64;
+    let reached = lengths.iter().filter(|(_, calls)| **calls > 0).find(|(_, calls)| {
         left = left.saturating_sub(**calls);
         left == 0
     });
-    reached.map(|(bucket, _)| holds::upper_bound(*bucket as usize))
+    reached.map(|(bucket, _)| call_lengths::upper_bound(*bucket as usize))
 }

@@ -1,0 +1,224 @@
+//! Limits and leases as the API shows them.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use fleetcap_proto::{
+    LeaseId, LimitName, Moment, SlotName, SlotRef, v1,
+    words::{Mode, Presence},
+};
+
+use super::{Insight, TrafficLog, condition::summarise, permit_states::permit_states, timeline::Sample};
+use crate::{
+    fault::Fault,
+    leader::{Leader, LimitState},
+    state::{Limit, State, public::show_limit},
+};
+
+const BUSIEST_KEYS: usize = 10;
+const OUTDATED_PODS: usize = 10;
+const PODS_PER_SAMPLE: usize = 10;
+
+/// A leader at one moment.
+pub struct View<'a> {
+    pub now: Moment,
+    pub state: &'a State,
+    pub leader: &'a Leader,
+    pub insight: &'a Insight,
+}
+
+/// Sums over some slots.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    granted: u32,
+    in_flight: u32,
+    waiting: u32,
+    demand: f64,
+}
+
+impl View<'_> {
+    /// The settings and the totals.
+    pub fn limit(&self, name: &LimitName, limit: &Limit) -> v1::Limit {
+        let (leased, traffic) = (self.leader.limits().get(name), self.insight.traffic.get(name));
+        let (all, refusals) = (self.totals(name).named(""), traffic.map(|log| log.all).unwrap_or_default());
+        let outdated_pods: Vec<_> =
+            self.outdated(limit).take(OUTDATED_PODS).map(|(pod, _)| pod.into()).collect();
+        let (worst_case, unleased_calls) = self.outage_caps(limit).unzip();
+        v1::Limit {
+            worst_case,
+            unleased_calls,
+            enforced: Some(
+                limit.is_obeyed() && limit.settings().mode == Mode::Enforce && outdated_pods.is_empty(),
+            ),
+            outdated_pods,
+            promised: Some(limit.loosest.max_concurrent).filter(|_| limit.loosest.mode == Mode::Enforce),
+            granted: all.granted,
+            in_flight: all.in_flight,
+            waiting: all.waiting,
+            demand: all.demand,
+            pods: Some(leased.map_or(0, LimitState::pod_count) as u32),
+            saturated: Some(leased.is_some_and(|leased| leased.allocator().is_saturated(self.now))),
+            refused: Some(refusals.refused),
+            would_refuse: Some(refusals.would_refuse),
+            class_usage: self.class_usage(name, limit),
+            keys: Some(leased.map_or(0, |leased| leased.ledger().sums().key_count()) as u32),
+            ..show_limit(name, limit)
+        }
+    }
+
+    /// Those, with the leases, the keys and the condition.
+    pub fn picture(&self, name: &LimitName) -> Result<v1::Limit, Fault> {
+        let (limit, Insight { timelines, traffic, .. }) = (self.state.limits.live(name)?, self.insight);
+        let picture = v1::Limit {
+            leases: limit.leases.iter().filter_map(|id| self.lease(*id)).collect(),
+            busiest_keys: self.busiest_keys(name),
+            as_of: timelines.time(self.now),
+            permit_states: Some(permit_states(self, name, limit)),
+            recently_refused: Some(traffic.get(name).map_or(0, |log| log.recently_refused(self.now))),
+            events: timelines.recent_events(name),
+            ..self.limit(name, limit)
+        };
+        let (condition, summary) =
+            summarise(&picture, self.leader.restore_wait_left(self.now), self.outdated(limit).next());
+        Ok(v1::Limit { condition: condition.to_string(), summary, ..picture })
+    }
+
+    pub fn lease(&self, id: LeaseId) -> Option<v1::Lease> {
+        let (record, lease) = (self.state.leases.get(id)?, self.leader.leases().get(id)?);
+        let limit = self.leader.limits().get(&lease.limit)?;
+        let presence = match self.leader.sessions().stream_of(id) {
+            _ if record.evicted => Presence::Evicted,
+            Some(_) => Presence::Active,
+            None if limit.ledger().is_attached(id.default_slot()) => Presence::Silent,
+            None => Presence::Unheard,
+        };
+        let all = Totals::of_lease(limit, id).named("");
+        Some(v1::Lease {
+            id: id.0,
+            limit: record.limit.to_string(),
+            pod: record.pod.to_string(),
+            state: presence.to_string(),
+            permits: all.granted,
+            in_flight: all.in_flight,
+            waiting: all.waiting,
+            demand: all.demand,
+            since_renewal: whole_millis(self.now.since(lease.renewed_at)),
+            outage_cap: Some(lease.outage.cap).filter(|cap| *cap > 0),
+            expires_in: whole_millis(lease.expires_at(record).since(self.now)),
+        })
+    }
+
+    pub fn advice(&self, name: &LimitName) -> Result<v1::AdviseLimitResponse, Fault> {
+        let limit = self.state.limits.live(name)?;
+        let advice = self.insight.traffic.get(name).unwrap_or(&TrafficLog::default()).advise(self.now, limit);
+        Ok(v1::AdviseLimitResponse { limit: Some(self.limit(name, limit)), ..advice })
+    }
+
+    pub fn timeline(&self, name: &LimitName) -> v1::Timeline {
+        self.insight.timelines.view(name)
+    }
+
+    pub(super) fn sample(&self, name: &LimitName) -> Option<Sample> {
+        let (limit, all) = (self.state.limits.live(name).ok()?, self.totals(name).named(""));
+        let leased = self.leader.limits().get(name);
+        let permits =
+            |id: &LeaseId| Some((*id, Totals::of_lease(leased?, *id).granted)).filter(|(_, n)| *n > 0);
+        let mut holders: Vec<_> = limit.leases.iter().filter_map(permits).collect();
+        holders.sort_by_key(|(_, permits)| Reverse(*permits));
+        let with_pod = |(id, permits)| Some((id, self.state.leases.get(id)?.pod.clone(), permits));
+        Some(Sample {
+            max_concurrent: limit.settings().max_concurrent,
+            granted: all.granted(),
+            in_flight: all.in_flight(),
+            demand: all.demand(),
+            largest: holders.into_iter().take(PODS_PER_SAMPLE).filter_map(with_pod).collect(),
+        })
+    }
+
+    /// If any pod has one: the most calls that there can be, and how many have no permit.
+    fn outage_caps(&self, limit: &Limit) -> Option<(u64, u64)> {
+        let (mut caps, mut calls) = (0, 0);
+        for id in &limit.leases {
+            let Some(lease) = self.leader.leases().get(*id).filter(|it| it.outage.cap > 0) else { continue };
+            caps += u64::from(lease.outage.cap);
+            calls += self.leader.sessions().stream_of(*id).map_or(0, |_| u64::from(lease.outage.calls));
+        }
+        (caps > 0).then_some((u64::from(limit.loosest.max_concurrent) + caps, calls))
+    }
+
+    /// The pods that cannot obey the limit, each with a setting that is beyond it.
+    fn outdated<'a>(&'a self, limit: &'a Limit) -> impl Iterator<Item = (&'a str, &'static str)> {
+        let required = limit.settings().requirements();
+        let leases = required.clone().next().into_iter().flat_map(|_| &limit.leases);
+        leases.filter_map(|id| self.leader.leases().get(*id)).filter_map(move |lease| {
+            let (_, setting) = required.clone().find(|(needed, _)| !lease.capabilities.includes(*needed))?;
+            Some((&*lease.pod, setting))
+        })
+    }
+
+    fn class_usage(&self, name: &LimitName, limit: &Limit) -> Vec<v1::Usage> {
+        let classes = &limit.settings().classes;
+        if classes.is_empty() {
+            return Vec::new();
+        }
+        let (by_class, traffic) = (self.grouped(name, |slot| &slot.class), self.insight.traffic.get(name));
+        let usage = |class: &str| {
+            let refusals = traffic.and_then(|log| log.by_class.get(class)).copied().unwrap_or_default();
+            let usage = by_class.get(class).copied().unwrap_or_default().named(class);
+            v1::Usage { refused: Some(refusals.refused), would_refuse: Some(refusals.would_refuse), ..usage }
+        };
+        [""].into_iter().chain(classes.keys().map(String::as_str)).map(usage).collect()
+    }
+
+    fn busiest_keys(&self, name: &LimitName) -> Vec<v1::Usage> {
+        let mut keys: Vec<_> =
+            self.grouped(name, |slot| &slot.key).into_iter().filter(|(key, _)| !key.is_empty()).collect();
+        keys.sort_by(|(_, a), (_, b)| b.demand.total_cmp(&a.demand).then(b.granted.cmp(&a.granted)));
+        keys.into_iter().take(BUSIEST_KEYS).map(|(key, totals)| totals.named(key)).collect()
+    }
+
+    fn totals(&self, name: &LimitName) -> Totals {
+        self.grouped(name, |_| "").remove("").unwrap_or_default()
+    }
+
+    fn grouped(&self, name: &LimitName, group: fn(&SlotName) -> &str) -> BTreeMap<&str, Totals> {
+        let mut groups = BTreeMap::<_, Totals>::new();
+        if let Some(limit) = self.leader.limits().get(name) {
+            for (slot, name, count) in limit.ledger().slots() {
+                groups.entry(group(name)).or_default().add(limit, slot, count);
+            }
+        }
+        groups
+    }
+}
+
+impl Totals {
+    fn of_lease(limit: &LimitState, id: LeaseId) -> Self {
+        let mut totals = Self::default();
+        limit.ledger().slots_of(id).for_each(|slot| totals.add(limit, slot, limit.ledger().count(slot)));
+        totals
+    }
+
+    fn add(&mut self, limit: &LimitState, slot: SlotRef, count: u32) {
+        let reading = limit.reading(slot).unwrap_or_default();
+        self.granted = self.granted.saturating_add(count);
+        self.in_flight = self.in_flight.saturating_add(reading.in_flight);
+        self.waiting = self.waiting.saturating_add(reading.waiting);
+        self.demand += f64::from(reading.demand);
+    }
+
+    fn named(self, name: &str) -> v1::Usage {
+        v1::Usage {
+            name: name.into(),
+            granted: Some(self.granted),
+            in_flight: Some(self.in_flight),
+            waiting: Some(self.waiting),
+            demand: Some(self.demand.round() as u32),
+            refused: None,
+            would_refuse: None,
+        }
+    }
+}
+
+pub(super) fn whole_millis(time: Duration) -> Option<prost_types::Duration> {
+    Duration::from_millis(time.as_millis() as u64).try_into().ok()
+}

@@ -1,0 +1,284 @@
+//! One limit on the leader. It keeps the ledger, the allocator and the open slots in step.
+
+use std::collections::BTreeMap;
+
+use fleetcap_proto::{
+    Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
+    v1::{Borrow, Grant, Report, Return},
+};
+
+use super::{attach::Holdings, enforcement::Enforcement, pod_names::PodNames};
+use crate::{
+    allocator::{Allocator, LedgerAccess, Order},
+    ledger::{Ledger, Overdrawn},
+    state::{Lease, Limit},
+};
+
+#[derive(Default)]
+pub struct LimitState {
+    ledger: Ledger,
+    allocator: Allocator,
+    /// What each open slot last reported. The ledger's other slots are unheard, or being closed.
+    open_slots: BTreeMap<SlotRef, Reading>,
+    enforcement: Enforcement,
+    pods: PodNames,
+    orders: Vec<Order>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    pub in_flight: u32,
+    pub waiting: u32,
+    pub demand: f32,
+}
+
+impl LimitState {
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub fn allocator(&self) -> &Allocator {
+        &self.allocator
+    }
+
+    /// `None` unless the slot is open.
+    pub fn reading(&self, slot: SlotRef) -> Option<Reading> {
+        self.open_slots.get(&slot).copied()
+    }
+
+    /// How many leases have a stream.
+    pub fn pod_count(&self) -> usize {
+        self.pods.live_runs()
+    }
+
+    pub(super) fn open_slots_of(&self, lease: LeaseId) -> impl Iterator<Item = SlotRef> {
+        self.open_slots.range(lease.slots()).map(|(slot, _)| *slot)
+    }
+
+    pub(super) fn awaits_acknowledgement(&self, lease: LeaseId, version: u64) -> bool {
+        self.enforcement.awaits(lease, version)
+    }
+
+    pub(super) fn acknowledge(&mut self, lease: LeaseId) {
+        self.enforcement.stop_awaiting(lease);
+    }
+
+    /// R1: it counts at its ceilings until it is attached.
+    pub(super) fn add_lease(&mut self, now: Moment, id: LeaseId, lease: &Lease, limit: &Limit) {
+        self.follow(limit);
+        for (&slot, ceiling) in &lease.ceilings {
+            self.ledger.inherit(SlotRef { lease: id, slot }, ceiling.name.clone(), ceiling.permits);
+        }
+        if !lease.ceilings.contains_key(&SlotId::DEFAULT) {
+            self.ledger.inherit(id.default_slot(), SlotName::default(), 0);
+        }
+        self.enforcement.add_lease(id);
+        self.pods.add(now, id, lease.pod.clone(), self.ledger.held_by(id));
+    }
+
+    pub(super) fn remove_lease(&mut self, id: LeaseId) {
+        for slot in self.slots_of(id) {
+            self.withdraw(slot);
+            self.ledger.remove(slot);
+            self.open_slots.remove(&slot);
+        }
+        self.enforcement.stop_awaiting(id);
+        self.pods.remove(id);
+    }
+
+    /// Takes the agent's word, which has been checked, for all that it holds. Slots that it leaves out are closed.
+    pub(super) fn attach(&mut self, id: LeaseId, holdings: &Holdings) {
+        self.pods.set_live(id);
+        for slot in self.slots_of(id) {
+            match holdings.get(&slot.slot).copied().or((slot.slot == SlotId::DEFAULT).then_some(0)) {
+                Some(permits) => {
+                    self.ledger.attach(slot, permits).expect("the report was checked");
+                    self.open_slots.entry(slot).or_default();
+                }
+                None => self.close_slot(slot),
+            }
+        }
+    }
+
+    /// Lets the allocator give to the lease and ask of it. What it holds in classes that it may not use is recalled.
+    pub(super) fn start_serving(
+        &mut self,
+        now: Moment,
+        id: LeaseId,
+        dialect: Dialect,
+        may_use: impl Fn(&str) -> bool,
+    ) {
+        for slot in self.open_slots_of(id).collect::<Vec<_>>() {
+            let name = self.ledger.name(slot).expect("an open slot is in the ledger");
+            if may_use(&name.class) {
+                self.allocator.join(now, slot, name.clone(), self.ledger.count(slot), dialect);
+            } else {
+                self.recall_all(slot);
+            }
+        }
+    }
+
+    /// Its counts stay as they are (R2).
+    pub(super) fn stop_serving(&mut self, id: LeaseId) {
+        self.slots_of(id).into_iter().for_each(|slot| self.withdraw(slot));
+    }
+
+    /// The lease has lost its stream, so what it last reported says nothing of now.
+    pub(super) fn fall_silent(&mut self, now: Moment, id: LeaseId) {
+        self.stop_serving(id);
+        self.open_slots.range_mut(id.slots()).for_each(|(_, reading)| *reading = Reading::default());
+        self.pods.set_silent(now, id, self.ledger.held_by(id));
+    }
+
+    pub(super) fn lower_ceilings_of(&mut self, id: LeaseId) {
+        self.slots_of(id).into_iter().for_each(|slot| self.lower_ceiling(slot));
+    }
+
+    /// Gives the proposals for that.
+    pub(super) fn lower_all_ceilings(&mut self) -> Vec<Order> {
+        self.open_slots.keys().copied().collect::<Vec<_>>().into_iter().for_each(|it| self.lower_ceiling(it));
+        std::mem::take(&mut self.orders)
+    }
+
+    /// An evicted lease only waits to expire, but a pod that is alive can give its permits back sooner.
+    pub(super) fn evict(&mut self, id: LeaseId) {
+        self.stop_serving(id);
+        self.slots_of(id).into_iter().for_each(|slot| self.recall_all(slot));
+    }
+
+    pub(super) fn open_slot(&mut self, now: Moment, slot: SlotRef, name: SlotName, dialect: Dialect) {
+        self.ledger.inherit(slot, name.clone(), 0);
+        self.ledger.attach(slot, 0).expect("anyone may hold nothing");
+        self.open_slots.insert(slot, Reading::default());
+        self.allocator.join(now, slot, name, 0, dialect);
+    }
+
+    /// The agent holds nothing in it, and drops any grant that is on its way. The ledger keeps the slot until the
+    /// log, too, has forgotten it.
+    pub(super) fn close_slot(&mut self, slot: SlotRef) {
+        self.open_slots.remove(&slot);
+        self.withdraw(slot);
+        self.ledger.attach(slot, 0).expect("anyone may hold nothing");
+        self.lower_ceiling(slot);
+        self.forget_if_closed(slot);
+    }
+
+    pub(super) fn report(&mut self, now: Moment, slot: SlotRef, report: &Report) {
+        if let Some(reading) = self.open_slots.get_mut(&slot) {
+            *reading =
+                Reading { in_flight: report.in_flight, waiting: report.waiting, demand: report.demand };
+            self.allocator.handle_report(now, slot, report);
+            self.update_allowance(slot);
+        }
+    }
+
+    pub(super) fn calls_admitted(&mut self, now: Moment) {
+        self.allocator.handle_calls_admitted(now);
+    }
+
+    pub(super) fn borrow(&mut self, now: Moment, slot: SlotRef, borrow: &Borrow) {
+        self.update_allowance(slot);
+        self.allocator.handle_borrow(
+            now,
+            slot,
+            borrow,
+            &mut LedgerAccess::new(&mut self.ledger, &mut self.orders),
+        );
+    }
+
+    pub(super) fn drop_claim(&mut self, slot: SlotRef) {
+        self.allocator.drop_claim(slot);
+    }
+
+    pub(super) fn take_back(
+        &mut self,
+        now: Moment,
+        slot: SlotRef,
+        returned: &Return,
+    ) -> Result<(), Overdrawn> {
+        self.ledger.take_back(slot, returned.permits)?;
+        self.ledger
+            .name(slot)
+            .into_iter()
+            .for_each(|name| self.allocator.handle_return(now, slot, name, returned));
+        self.open_slots.entry(slot).and_modify(|reading| reading.in_flight = returned.in_flight);
+        Ok(())
+    }
+
+    pub(super) fn apply_ceiling(&mut self, now: Moment, slot: SlotRef, ceiling: u32) {
+        self.ledger.apply_ceiling(slot, ceiling);
+        self.allocator.handle_ceiling_applied(now, slot);
+        self.forget_if_closed(slot);
+    }
+
+    /// Whether it has yet to take up the limit's record.
+    pub(super) fn is_behind(&self, limit: &Limit) -> bool {
+        !self.enforcement.is_about(limit)
+    }
+
+    /// Lets the allocator act on whatever has changed, and gives all that must be done.
+    pub(super) fn act(&mut self, now: Moment, limit: &Limit) -> Vec<Order> {
+        self.follow(limit);
+        self.allocator.act(now, &mut LedgerAccess::new(&mut self.ledger, &mut self.orders));
+        // A permit that may not lie idle is in use until it comes back, and the agent does not report that.
+        for order in &self.orders {
+            if let Order::Grant(grant @ Grant { keep_idle: Some(0), .. }, _) = order
+                && let slot = SlotRef::new(grant.lease_id, grant.slot)
+                && let Some(reading) = self.open_slots.get_mut(&slot)
+                && self.allocator.dialect(slot) == Some(Dialect::Claims)
+            {
+                reading.in_flight = reading.in_flight.saturating_add(grant.permits);
+            }
+        }
+        std::mem::take(&mut self.orders)
+    }
+
+    pub(super) fn next_timeout(&self) -> Moment {
+        self.allocator.next_timeout()
+    }
+
+    pub(super) fn newly_obeyed(&mut self) -> Option<u64> {
+        self.enforcement.newly_obeyed(|| self.ledger.sums().all_fit())
+    }
+
+    fn follow(&mut self, limit: &Limit) {
+        if self.is_behind(limit) {
+            self.enforcement = Enforcement::new(limit);
+            self.ledger.configure(limit.settings(), limit.is_obeyed());
+            self.allocator.configure(limit.settings().fairness);
+        }
+    }
+
+    /// Callers that wait are reported every second, so they soon hear of a change.
+    fn update_allowance(&mut self, slot: SlotRef) {
+        self.allocator.set_allowance(slot, self.pods.allowance(slot.lease, self.ledger.sums().total().cap()));
+    }
+
+    fn withdraw(&mut self, slot: SlotRef) {
+        self.ledger.name(slot).into_iter().for_each(|name| self.allocator.leave(slot, name));
+    }
+
+    /// As far as R3 allows: to the count.
+    fn lower_ceiling(&mut self, slot: SlotRef) {
+        let count = self.ledger.count(slot);
+        if self.ledger.planned_ceiling(slot) > count {
+            LedgerAccess::new(&mut self.ledger, &mut self.orders).propose_ceiling(slot, count);
+        }
+    }
+
+    fn recall_all(&mut self, slot: SlotRef) {
+        if let permits @ 1.. = self.ledger.count(slot) {
+            LedgerAccess::new(&mut self.ledger, &mut self.orders).drain(slot, permits);
+        }
+    }
+
+    fn slots_of(&self, id: LeaseId) -> Vec<SlotRef> {
+        self.ledger.slots_of(id).collect()
+    }
+
+    fn forget_if_closed(&mut self, slot: SlotRef) {
+        if !self.open_slots.contains_key(&slot) && self.ledger.is_unlogged(slot) {
+            self.ledger.remove(slot);
+        }
+    }
+}

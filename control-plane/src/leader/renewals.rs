@@ -1,0 +1,94 @@
+//! Renewals that wait for a quorum to confirm that this node still leads (R5).
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use fleetcap_proto::{
+    LeaseId,
+    v1::LeaseTerms,
+    words::{Mode, OnOutage},
+};
+
+use super::{Limits, StreamId};
+use crate::{
+    fault::Fault,
+    state::{Settings, State, stored::millis},
+};
+
+/// A round costs as much as several borrows, so renewals that bring no news wait this long to share one.
+const ROUTINE_ROUND_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Renewals {
+    /// In the order of their rounds.
+    waiting: VecDeque<Renewal>,
+    streams: BTreeSet<StreamId>,
+    with_news: usize,
+}
+
+pub struct Renewal {
+    /// The first quorum round that began after it arrived.
+    pub round: u64,
+    pub stream: StreamId,
+    pub leases: Vec<LeaseId>,
+    /// The agent may not have heard of a limit's latest settings.
+    pub has_news: bool,
+}
+
+impl Renewals {
+    pub fn check_none_from(&self, stream: StreamId) -> Result<(), Fault> {
+        if self.streams.contains(&stream) {
+            return Err(Fault::Exhausted("renew: wait for the answer to one before sending the next".into()));
+        }
+        Ok(())
+    }
+
+    pub fn push(&mut self, renewal: Renewal) {
+        self.streams.insert(renewal.stream);
+        self.with_news += usize::from(renewal.has_news);
+        self.waiting.push_back(renewal);
+    }
+
+    pub fn pop_confirmed(&mut self, round: u64) -> Option<Renewal> {
+        let renewal = self.waiting.pop_front_if(|renewal| renewal.round <= round)?;
+        self.streams.remove(&renewal.stream);
+        self.with_news -= usize::from(renewal.has_news);
+        Some(renewal)
+    }
+
+    /// How long after the last round the next may wait. `None` if none is wanted.
+    pub fn round_interval(&self) -> Option<Duration> {
+        let interval = if self.with_news > 0 { Duration::ZERO } else { ROUTINE_ROUND_INTERVAL };
+        (!self.waiting.is_empty()).then_some(interval)
+    }
+}
+
+/// `None` for a lease that may not be renewed.
+pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> {
+    let lease = state.leases.get(id).filter(|record| !record.evicted)?;
+    let limit = state.limits.get(&lease.limit)?;
+    // Caps reach an agent as permits.
+    let &Settings {
+        lease_ttl,
+        grace,
+        on_outage,
+        mode,
+        max_concurrent: _,
+        classes: _,
+        per_key_max: _,
+        key_overrides: _,
+        fairness: _,
+    } = limit.settings();
+    Some(LeaseTerms {
+        lease_id: id.0,
+        version: limit.version,
+        lease_ttl_ms: millis(lease_ttl),
+        grace_ms: millis(grace),
+        hold: on_outage == OnOutage::Hold,
+        deleted: limit.deleted,
+        observe: mode == Mode::Observe,
+        has_unheard: limits.get(&lease.limit).is_some_and(|it| it.ledger().sums().total().has_unheard()),
+    })
+}
