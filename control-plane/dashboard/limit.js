@@ -21,7 +21,8 @@ export function limitPage(feed, width) {
   const from = windowStart(feed.past, now);
   const bands = feed.past.bands(from);
   const reverts = limit.revertsAt ? `. A temporary change ends at ${new Date(limit.revertsAt).toLocaleString()}` : "";
-  const settings = `lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}${reverts}`;
+  const fairness = limit.fairness ? `, fairness ${limit.fairness}` : "";
+  const settings = `lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}${fairness}${reverts}`;
   return [
     h("h1", { id: "summary", class: tone(limit) }, limit.summary),
     h("p", { class: "note" }, `Cap ${limit.maxConcurrent}, ${settings}`),

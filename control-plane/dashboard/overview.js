@@ -3,7 +3,17 @@
 import { h, permitBar, table } from "./dom.js";
 
 const MAX_ROWS = 200;
-const TROUBLES = ["restored", "saturated", "paused", "lowering", "tightening", "silent", "refusing"];
+const TROUBLES = [
+  "restored",
+  "outdated",
+  "outage",
+  "saturated",
+  "paused",
+  "lowering",
+  "tightening",
+  "silent",
+  "refusing",
+];
 const ORDER = [...TROUBLES, "observing", "healthy", "unused"];
 
 /** @param {Limit} limit */

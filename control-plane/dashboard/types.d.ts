@@ -45,6 +45,7 @@ interface Limit extends Use {
   leaseTtl: string;
   grace: string;
   onOutage: string;
+  fairness?: string;
   classes?: { name: string; reserved: number; lendable: number; max?: number }[];
   perKeyMax?: number;
   keyOverrides?: Record<string, number>;

@@ -33,6 +33,10 @@ pub enum Fault {
 }
 
 impl Fault {
+    pub fn restoring() -> Self {
+        Self::Precondition("the cluster was restored, and is waiting for old leases to end".into())
+    }
+
     pub fn invalid(field: &str, problem: impl std::fmt::Display) -> Self {
         Self::Invalid(format!("{field}: {problem}"))
     }

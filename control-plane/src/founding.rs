@@ -3,10 +3,8 @@
 //! Founding needs every named peer. A node that had lost its disk therefore always meets one that knows the
 //! cluster, and can neither found a second one nor vote as its old self. It waits to be added, as any new node does.
 
-use fleetcap_proto::{
-    Address,
-    internal::{Cluster, Founder, IdentifyResponse, Identity},
-};
+use fleetcap_proto::internal::{Cluster, Founder, IdentifyResponse, Identity};
+use fleetcap_transport::Address;
 
 /// One `--peer` flag.
 #[derive(Clone, Debug)]

@@ -10,7 +10,7 @@ use std::{
 };
 
 use axum::{extract::connect_info, serve::IncomingStream};
-use fleetcap_proto::{
+use fleetcap_transport::{
     Address,
     tls::{Acceptor, Socket},
 };
@@ -29,7 +29,7 @@ use crate::auth::Visitor;
 const BACKLOG: u32 = 4_096;
 const RESERVED_DESCRIPTORS: u64 = 64;
 /// For the handshake and, with authentication, for a request that shows whose connection it is.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Listener {
     pub address: SocketAddr,
@@ -92,7 +92,7 @@ async fn greet(
 ) -> Option<()> {
     // Nagle would add 40 ms to a borrow.
     socket.set_nodelay(true).ok()?;
-    let deadline = Instant::now() + STRANGER_PATIENCE;
+    let deadline = Instant::now() + STRANGER_TIMEOUT;
     let (socket, names) = match tls {
         Some(tls) => {
             let handshake = timeout_at(deadline, Box::pin(tls.accept(socket))).await.ok()?;
@@ -114,7 +114,7 @@ fn is_affordable(socket: &TcpStream) -> bool {
 
 impl Connection {
     fn socket(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Socket>> {
-        if self.visitor.seat.get().is_some() {
+        if self.visitor.quota.get().is_some() {
             self.claim_by = None;
         }
         match self.claim_by.as_mut().map(|deadline| deadline.as_mut().poll(context)) {

@@ -2,18 +2,18 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use fleetcap_proto::Token;
+use fleetcap_transport::Token;
 use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use crate::leader::Access;
 
 #[derive(PartialEq)]
-pub struct Callers(pub Vec<Account>);
+pub struct Callers(pub Vec<Principal>);
 
 /// A caller, and what it is known by.
 #[derive(PartialEq)]
-pub struct Account {
+pub struct Principal {
     caller: Arc<Caller>,
     tokens: Vec<(Token, Digest)>,
     certificate_names: Vec<String>,
@@ -47,7 +47,7 @@ impl Digest {
     }
 }
 
-impl Account {
+impl Principal {
     pub fn new(caller: Caller, tokens: Vec<Token>, certificate_names: Vec<String>) -> Self {
         let tokens = tokens.into_iter().map(|token| (token.clone(), Digest::of(token.as_bytes()))).collect();
         Self { caller: Arc::new(caller), tokens, certificate_names }
@@ -71,31 +71,35 @@ impl Account {
 }
 
 impl Callers {
-    pub fn peers(&self) -> impl Iterator<Item = &Account> {
-        self.0.iter().filter(|account| account.caller.role == Role::Peer)
+    pub fn peers(&self) -> impl Iterator<Item = &Principal> {
+        self.0.iter().filter(|principal| principal.caller.role == Role::Peer)
     }
 
     /// Every token is compared, in constant time, whether or not one has matched.
     pub(super) fn by_token(&self, shown: &Digest) -> Option<&Arc<Caller>> {
-        let known =
-            self.0.iter().flat_map(|account| account.tokens.iter().map(move |(_, digest)| (account, digest)));
+        let known = self
+            .0
+            .iter()
+            .flat_map(|principal| principal.tokens.iter().map(move |(_, digest)| (principal, digest)));
         known.fold(
             None,
-            |found, (account, digest)| {
-                if digest.0.ct_eq(&shown.0).into() { Some(&account.caller) } else { found }
+            |found, (principal, digest)| {
+                if digest.0.ct_eq(&shown.0).into() { Some(&principal.caller) } else { found }
             },
         )
     }
 
     /// The first in the file, if the certificate has the names of several.
     pub(super) fn by_certificate(&self, names: &[String]) -> Option<&Arc<Caller>> {
-        let found =
-            self.0.iter().find(|account| account.certificate_names.iter().any(|name| names.contains(name)));
-        found.map(|account| &account.caller)
+        let found = self
+            .0
+            .iter()
+            .find(|principal| principal.certificate_names.iter().any(|name| names.contains(name)));
+        found.map(|principal| &principal.caller)
     }
 
     pub(super) fn by_name(&self, name: &str) -> Option<&Arc<Caller>> {
-        self.0.iter().map(|account| &account.caller).find(|caller| *caller.access.caller == *name)
+        self.0.iter().map(|principal| &principal.caller).find(|caller| *caller.access.caller == *name)
     }
 }
 

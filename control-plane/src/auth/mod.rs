@@ -1,7 +1,7 @@
 //! Who is calling, and whether they may.
 
 mod callers;
-mod seats;
+mod quotas;
 
 use std::{
     future::pending,
@@ -11,13 +11,14 @@ use std::{
 
 use axum::http::{HeaderMap, header::AUTHORIZATION};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use fleetcap_proto::{Reloading, Token};
+use fleetcap_proto::Version;
+use fleetcap_transport::{Reloading, Token};
 use tokio::sync::watch;
 use tonic::Status;
 
 use callers::Digest;
-pub use callers::{Account, Caller, Callers, Role};
-use seats::{Kind, Seat, Seats};
+pub use callers::{Caller, Callers, Principal, Role};
+use quotas::{Kind, QuotaGuard, Quotas};
 
 use crate::leader::Access;
 
@@ -28,7 +29,7 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Guard {
     /// `None` when there is no authentication.
     callers: Option<watch::Receiver<Arc<Callers>>>,
-    seats: Arc<Seats>,
+    quotas: Arc<Quotas>,
 }
 
 /// The other end of one connection.
@@ -36,18 +37,22 @@ pub(crate) struct Guard {
 pub struct Visitor {
     pub certificate_names: Arc<[String]>,
     /// Taken by the first request that shows whose connection it is.
-    pub(crate) seat: Arc<OnceLock<Seat>>,
+    pub(crate) quota: Arc<OnceLock<QuotaGuard>>,
 }
 
 /// What a request that was let in carries. The default is for when there is no authentication.
 #[derive(Clone, Default)]
-pub(crate) struct Pass(Option<Arc<Granted>>);
+pub(crate) struct Pass {
+    granted: Option<Arc<Granted>>,
+    /// The oldest version that the request can be served under. A relay must pass that on.
+    pub oldest_version: Version,
+}
 
 struct Granted {
     caller: Arc<Caller>,
     proof: Proof,
     callers: watch::Receiver<Arc<Callers>>,
-    seat: Seat,
+    quota: QuotaGuard,
 }
 
 struct Proof {
@@ -73,7 +78,7 @@ impl Guard {
             });
             callers
         };
-        Self { callers: source.map(follow), seats: Arc::default() }
+        Self { callers: source.map(follow), quotas: Arc::default() }
     }
 
     pub fn is_on(&self) -> bool {
@@ -84,7 +89,7 @@ impl Guard {
     pub fn peer_token(&self) -> impl Fn() -> Result<Option<Token>, String> + use<> {
         let callers = self.callers.clone();
         move || {
-            Ok(callers.as_ref().and_then(|callers| callers.borrow().peers().find_map(Account::first_token)))
+            Ok(callers.as_ref().and_then(|callers| callers.borrow().peers().find_map(Principal::first_token)))
         }
     }
 
@@ -99,8 +104,8 @@ impl Guard {
         };
         let known = callers.borrow_and_update().clone();
         let (connected, caller) = proof.check(&known)?;
-        if visitor.seat.get().is_none() {
-            let _ = visitor.seat.set(self.seats.take(&connected, Kind::Connection)?);
+        if visitor.quota.get().is_none() {
+            let _ = visitor.quota.set(self.quotas.take(&connected, Kind::Connection)?);
         }
         if !roles.contains(&caller.role) {
             let (name, role) = (&caller.access.caller, caller.role);
@@ -109,8 +114,8 @@ impl Guard {
                 roles[0]
             )));
         }
-        let seat = self.seats.take(&caller, Kind::Stream)?;
-        Ok(Pass(Some(Arc::new(Granted { caller, proof, callers, seat }))))
+        let quota = self.quotas.take(&caller, Kind::Stream)?;
+        Ok(Pass { granted: Some(Arc::new(Granted { caller, proof, callers, quota })), ..Pass::default() })
     }
 }
 
@@ -142,18 +147,20 @@ impl Proof {
 
 impl Pass {
     pub fn access(&self) -> Arc<Access> {
-        self.0.as_ref().map(|granted| granted.caller.access.clone()).unwrap_or_default()
+        self.granted.as_ref().map(|granted| granted.caller.access.clone()).unwrap_or_default()
     }
 
     pub async fn pace(&self, cost: Duration) {
-        if let Some(granted) = &self.0 {
-            granted.seat.pace(cost).await;
+        if let Some(granted) = &self.granted {
+            granted.quota.pace(cost).await;
         }
     }
 
     /// Completes once the same credentials would no longer give the same rights. A stream must end then.
     pub async fn revoked(&self) -> Status {
-        let Some(Granted { caller, proof, callers, .. }) = self.0.as_deref() else { return pending().await };
+        let Some(Granted { caller, proof, callers, .. }) = self.granted.as_deref() else {
+            return pending().await;
+        };
         let is_stale = |known: &Arc<Callers>| !proof.check(known).is_ok_and(|(_, now)| now == *caller);
         let _ = callers.clone().wait_for(is_stale).await;
         Status::unavailable("the caller's credentials or rights have changed; call again")

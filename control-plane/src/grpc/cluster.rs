@@ -3,27 +3,29 @@
 use std::time::Duration;
 
 use fleetcap_proto::{
-    Address,
     internal::Identity,
     v1::{cluster_service_client::ClusterServiceClient as Client, cluster_service_server::ClusterService, *},
+    words::MemberRole,
 };
+use fleetcap_transport::Address;
 use tokio_stream::StreamExt;
 use tonic::{Code, Request, Response, Status};
 
 use super::{
     Api,
-    route::{PATIENCE, Repeat, pass_of, relayed},
+    entrance::newest_version,
+    route::{LEADER_TIMEOUT, Repeat, pass_of, relayed, wrong_reply},
 };
 use crate::{
     fault::{Fault, parse_name},
-    replica::{self, Goal, Query},
+    replica::{self, Goal, Query, Reply},
     runtime::node::Leadership,
 };
 
 /// Short, because the status is wanted most when there is no leader.
-const STATUS_PATIENCE: Duration = Duration::from_secs(2);
-const IDENTIFY_PATIENCE: Duration = Duration::from_secs(3);
-const BACKUP_PATIENCE: Duration = Duration::from_secs(60);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(3);
+const BACKUP_TIMEOUT: Duration = Duration::from_secs(60);
 const BACKUP_PIECE_BYTES: usize = 256 * 1024;
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -32,7 +34,7 @@ type Answer<T> = Result<Response<T>, Status>;
 impl ClusterService for Api {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Answer<GetStatusResponse> {
         let route = self.route(&request);
-        let status = match self.leaders_status(&request, STATUS_PATIENCE).await {
+        let status = match self.leaders_status(&request, STATUS_TIMEOUT).await {
             Ok(status) => Some(status),
             Err(status) if route.is_relayed() => return Err(status),
             Err(_) => self.node.status().await,
@@ -50,17 +52,21 @@ impl ClusterService for Api {
             if let Leadership::Remote(_, leader) = leadership {
                 return Client::new(leader).add_member(relayed(pass, message.clone())).await;
             }
-            let raft_id = self.vet_newcomer(&message.node_id, address).await?;
-            let goal = Goal::Add { raft_id, node_id: message.node_id.clone(), address: address.to_string() };
+            let goal = self.vet_newcomer(&message.node_id, address).await?;
             self.node.request(replica::Request::Members(goal)).await?;
             Ok(Response::new(AddMemberResponse {}))
         };
-        self.on_leader(&mut self.route(&request), Repeat::Harmless, PATIENCE, attempt).await
+        self.on_leader(&mut self.route(&request), Repeat::Harmless, LEADER_TIMEOUT, attempt).await
     }
 
     async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Answer<RemoveMemberResponse> {
         let name = parse_name("node_id", &request.get_ref().node_id)?.to_string();
-        if self.leaders_status(&request, PATIENCE).await?.members.iter().all(|member| member.node_id != name)
+        if self
+            .leaders_status(&request, LEADER_TIMEOUT)
+            .await?
+            .members
+            .iter()
+            .all(|member| member.node_id != name)
         {
             return Err(Fault::UnknownMember(name).into());
         }
@@ -69,7 +75,7 @@ impl ClusterService for Api {
             .answer(
                 request,
                 replica::Request::Members(Goal::Remove(name)),
-                |_| RemoveMemberResponse {},
+                |_| Some(RemoveMemberResponse {}),
                 relay,
             )
             .await
@@ -86,16 +92,16 @@ impl ClusterService for Api {
     ) -> Answer<TransferLeaderResponse> {
         // Chosen once, or each attempt would move the leadership on again.
         if request.get_ref().node_id.is_empty() {
-            let members = self.leaders_status(&request, PATIENCE).await?.members.into_iter();
+            let members = self.leaders_status(&request, LEADER_TIMEOUT).await?.members.into_iter();
             let best = members
-                .filter(|member| member.role == "follower" && member.reachable())
+                .filter(|member| member.is(MemberRole::Follower) && member.reachable())
                 .min_by_key(Member::lag);
             request.get_mut().node_id =
                 best.ok_or_else(|| Status::failed_precondition("no follower answers"))?.node_id;
         }
         let name = parse_name("node_id", &request.get_ref().node_id)?.to_string();
         let (work, respond) = (replica::Request::Members(Goal::Lead(name.clone())), |_| {
-            TransferLeaderResponse { leader: name.clone() }
+            Some(TransferLeaderResponse { leader: name.clone() })
         });
         self.answer(request, work, respond, async |leader, request| {
             Client::new(leader).transfer_leader(request).await
@@ -107,7 +113,7 @@ impl ClusterService for Api {
 
     async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
         let pass = &pass_of(&request);
-        self.leaders_status(&request, PATIENCE).await?;
+        self.leaders_status(&request, LEADER_TIMEOUT).await?;
         let attempt = |leadership| async move {
             if let Leadership::Remote(address, _) = leadership {
                 // On the shared connection it would hold agents' messages up.
@@ -115,11 +121,13 @@ impl ClusterService for Api {
                     Client::new(self.node.dial(&address)).backup(relayed(pass, BackupRequest {})).await?;
                 return pieces.into_inner().collect::<Result<Vec<_>, _>>().await;
             }
-            let file = self.node.request(replica::Request::Query(Query::Backup)).await?.backup;
+            let Reply::Backup(file) = self.node.request(replica::Request::Query(Query::Backup)).await? else {
+                return Err(wrong_reply());
+            };
             Ok(file.chunks(BACKUP_PIECE_BYTES).map(|piece| BackupResponse { piece: piece.into() }).collect())
         };
         let pieces =
-            self.on_leader(&mut self.route(&request), Repeat::Harmless, BACKUP_PATIENCE, attempt).await?;
+            self.on_leader(&mut self.route(&request), Repeat::Harmless, BACKUP_TIMEOUT, attempt).await?;
         Ok(Response::new(Box::pin(tokio_stream::iter(pieces).map(Ok))))
     }
 }
@@ -128,7 +136,7 @@ impl Api {
     async fn leaders_status<T>(
         &self,
         request: &Request<T>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<GetStatusResponse, Status> {
         let pass = &pass_of(request);
         let attempt = |leadership| async move {
@@ -141,11 +149,11 @@ impl Api {
             self.node.request(replica::Request::Query(Query::Barrier)).await?;
             Ok(self.node.status().await.ok_or(Fault::NotLeader)?)
         };
-        self.on_leader(&mut self.route(request), Repeat::Harmless, patience, attempt).await
+        self.on_leader(&mut self.route(request), Repeat::Harmless, time_limit, attempt).await
     }
 
-    /// Gives the Raft id of the node at an address, if it is the one meant and can be added.
-    async fn vet_newcomer(&self, name: &str, address: &Address) -> Result<u64, Fault> {
+    /// Gives what would add the node at an address, if that is the one meant and can be added.
+    async fn vet_newcomer(&self, name: &str, address: &Address) -> Result<Goal, Fault> {
         let refuse = |problem: String| Err(Fault::Precondition(problem));
         let own = self.node.directory().address(self.node.introduction.raft_id);
         if own.is_none() {
@@ -153,7 +161,7 @@ impl Api {
                 "the leader does not know where others can reach it; start it with --advertise".into(),
             );
         }
-        let answer = match self.node.identify(address, IDENTIFY_PATIENCE).await {
+        let answer = match self.node.identify(address, IDENTIFY_TIMEOUT).await {
             Ok(answer) => answer,
             Err(cause) => {
                 return refuse(format!(
@@ -161,7 +169,8 @@ impl Api {
                 ));
             }
         };
-        let Identity { node_id, raft_id, cluster, .. } = answer.identity.unwrap_or_default();
+        let newest_version = newest_version(answer.metadata());
+        let Identity { node_id, raft_id, cluster, .. } = answer.into_inner().identity.unwrap_or_default();
         // One that was removed may have been left behind by any number of changes, and must not come back.
         let is_member = self.node.is_member(raft_id);
         if node_id != name || raft_id == 0 {
@@ -175,7 +184,7 @@ impl Api {
             ))
         } else {
             self.node.directory().note_address(raft_id, address.clone());
-            Ok(raft_id)
+            Ok(Goal::Add { raft_id, node_id, address: address.to_string(), newest_version })
         }
     }
 }

@@ -6,18 +6,27 @@ use axum::{
     Extension,
     body::Body,
     extract::{Request, State},
-    http::HeaderValue,
     middleware::Next,
     response::Response,
 };
-use fleetcap_proto::version;
+use fleetcap_proto::{
+    Version,
+    version::{self, Spoken},
+};
 use http_body_util::BodyExt;
-use tonic::Status;
+use tonic::{Status, metadata::MetadataMap};
 
 use crate::{
-    auth::{Pass, Role, Role::*, Visitor},
+    auth::{
+        Pass, RELAYED,
+        Role::{self, *},
+        Visitor,
+    },
+    replica::upgrade,
     runtime::node::Node,
 };
+
+const PEER_SERVICE: &str = "fleetcap.internal.v1.PeerService";
 
 /// `None` means anyone at all. What is not listed is for admins.
 fn roles_for(path: &str) -> Option<&'static [Role]> {
@@ -26,7 +35,7 @@ fn roles_for(path: &str) -> Option<&'static [Role]> {
         ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _) => {
             &[Viewer, Admin, Agent, Peer]
         }
-        ("fleetcap.internal.v1.PeerService", _) => &[Peer],
+        (PEER_SERVICE, _) => &[Peer],
         ("fleetcap.v1.LeaseService", "Hold") => &[Agent, Admin],
         (
             "fleetcap.v1.LimitService",
@@ -52,14 +61,31 @@ pub async fn check(
         }
         Err(denial) => denial.into_http(),
     };
-    response.headers_mut().insert(version::HEADER, HeaderValue::from_static(version::SPOKEN));
+    response.headers_mut().insert(version::HEADER, Spoken::OURS.into());
     response
 }
 
 fn admit(node: &Node, visitor: &Visitor, request: &Request) -> Result<Pass, Status> {
-    if let Some(theirs) = request.headers().get(version::HEADER) {
-        version::check(theirs.to_str().unwrap_or_default()).map_err(Status::failed_precondition)?;
+    let spoken =
+        request.headers().get(version::HEADER).map(|it| it.to_str().unwrap_or_default().parse::<Spoken>());
+    let spoken = spoken.transpose().map_err(Status::failed_precondition)?;
+    spoken.map_or(Ok(()), Spoken::check).map_err(Status::failed_precondition)?;
+    let path = request.uri().path();
+    let mut pass = roles_for(path)
+        .map_or(Ok(Pass::default()), |roles| node.guard.admit(request.headers(), visitor, roles))?;
+    let Some(spoken) = spoken else { return Ok(pass) };
+    // An older relay would drop what it does not know from an agent's messages, and from the leader's.
+    if path.trim_start_matches('/').starts_with(PEER_SERVICE)
+        || path.ends_with("/Hold") && request.headers().contains_key(RELAYED)
+    {
+        upgrade::check_supports(spoken.newest, *node.cluster_version.borrow())?;
     }
-    roles_for(request.uri().path())
-        .map_or(Ok(Pass::default()), |roles| node.guard.admit(request.headers(), visitor, roles))
+    pass.oldest_version = spoken.oldest;
+    Ok(pass)
+}
+
+/// The newest version that the sender of a request or a response supports.
+pub fn newest_version(metadata: &MetadataMap) -> Version {
+    let spoken = metadata.get(version::HEADER).and_then(|value| value.to_str().ok()?.parse::<Spoken>().ok());
+    spoken.map_or(Version::FIRST, |spoken| spoken.newest)
 }

@@ -3,17 +3,17 @@
 use std::sync::atomic::Ordering;
 
 use fleetcap_proto::{
-    Address, Channel,
     bounds::MAX_SLOTS_PER_AGENT,
     v1::{HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
+use fleetcap_transport::{Address, Channel};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Status, Streaming};
 
 use super::{
     Api,
-    route::{PATIENCE, Repeat, Route, pass_of, relayed},
+    route::{LEADER_TIMEOUT, Repeat, Route, pass_of, relayed},
 };
 use crate::{
     auth::Pass,
@@ -47,7 +47,7 @@ impl Api {
                 _ => Ok(None),
             }
         };
-        let upstream = self.on_leader(&mut route, Repeat::Harmless, PATIENCE, attempt).await?;
+        let upstream = self.on_leader(&mut route, Repeat::Harmless, LEADER_TIMEOUT, attempt).await?;
         let (responses, unsent) = mpsc::channel(MAX_UNSENT);
         match upstream {
             Some(upstream) => tokio::spawn(upstream.relay(route, request.into_inner(), responses)),

@@ -2,15 +2,20 @@
 
 use fleetcap_proto::{
     LeaseId,
-    internal::{Change, EvictLease},
     v1::{lease_service_client::LeaseServiceClient as Client, lease_service_server::LeaseService, *},
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, hold::HoldStream, numeric_page_token, page_size, route::change_by};
+use super::{
+    Api,
+    hold::HoldStream,
+    numeric_page_token, page_size,
+    route::{change_by, expecting},
+};
 use crate::{
     fault::parse_optional_name,
     replica::{self, Query, Reply},
+    state::Change,
 };
 
 #[tonic::async_trait]
@@ -29,11 +34,7 @@ impl LeaseService for Api {
         let after = numeric_page_token(&page.page_token)?.unwrap_or(0);
         let limit = parse_optional_name("limit", &page.limit)?;
         let query = Query::Leases { limit, after: LeaseId(after), page_size: page_size(page.page_size) };
-        let respond = |Reply { leases, more, .. }| {
-            let next_page_token =
-                leases.last().filter(|_| more).map(|last| last.id.to_string()).unwrap_or_default();
-            ListLeasesResponse { leases, next_page_token }
-        };
+        let respond = expecting!(Reply::Leases(page) => page);
         let relay = async |leader, request| Client::new(leader).list_leases(request).await;
         self.answer(request, replica::Request::Query(query), respond, relay).await
     }
@@ -43,8 +44,8 @@ impl LeaseService for Api {
         request: Request<EvictLeaseRequest>,
     ) -> Result<Response<EvictLeaseResponse>, Status> {
         let EvictLeaseRequest { id, force } = *request.get_ref();
-        let work = change_by(&request, Change::EvictLease(EvictLease { lease_id: id, force }));
+        let work = change_by(&request, Change::EvictLease { lease: LeaseId(id), force });
         let relay = async |leader, request| Client::new(leader).evict_lease(request).await;
-        self.answer(request, work, |_| EvictLeaseResponse {}, relay).await
+        self.answer(request, work, |_| Some(EvictLeaseResponse {}), relay).await
     }
 }

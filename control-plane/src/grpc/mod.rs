@@ -7,8 +7,8 @@ mod leases;
 mod limits;
 mod peer;
 mod route;
-mod settings;
 mod watch;
+mod watch_reader;
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,9 +24,14 @@ use tokio::sync::Semaphore;
 use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{fault::Fault, listener::Listener, runtime::node::Node};
+use watch_reader::WatchBudget;
 
-const MAX_WATCHERS: usize = 1_000;
+use crate::{
+    fault::Fault,
+    listener::Listener,
+    runtime::node::{CONNECTION_WINDOW_BYTES, Node},
+};
+
 const MAX_PAGE_SIZE: usize = 1_000;
 /// A follower relays all its agents over one connection.
 const MAX_STREAMS_PER_CONNECTION: u32 = 60_000;
@@ -36,18 +41,14 @@ const PUBLIC_SERVICES: [&str; 3] =
 #[derive(Clone)]
 pub struct Api {
     pub node: Arc<Node>,
-    watchers: Arc<Semaphore>,
+    watches: Arc<WatchBudget>,
     /// One snapshot is received at a time, since it is held in memory.
     receiving_snapshot: Arc<Semaphore>,
 }
 
 impl Api {
     pub fn new(node: Arc<Node>) -> Self {
-        Self {
-            node,
-            watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
-            receiving_snapshot: Arc::new(Semaphore::new(1)),
-        }
+        Self { node, watches: Arc::new(WatchBudget::new()), receiving_snapshot: Arc::new(Semaphore::new(1)) }
     }
 }
 
@@ -80,6 +81,7 @@ pub async fn serve(
         .layer(axum::middleware::from_fn_with_state(node.clone(), entrance::check));
     let server = Server::builder()
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         // Otherwise the leader takes a relay whose agents all give up at once for an attack.
         .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS_PER_CONNECTION as usize))
         .http2_keepalive_interval(Some(Duration::from_secs(20)))

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use fleetcap_proto::internal::{peer_service_server::PeerService, *};
+use fleetcap_proto::{
+    Version,
+    internal::{peer_service_server::PeerService, *},
+};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Api;
+use super::{Api, entrance::newest_version};
 use crate::consensus::PeerInput;
 
 /// Well above a state with the most limits and leases that there can be.
 const MAX_SNAPSHOT_BYTES: usize = 384 << 20;
-const SNAPSHOT_PIECE_PATIENCE: Duration = Duration::from_secs(10);
+const SNAPSHOT_PIECE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[tonic::async_trait]
 impl PeerService for Api {
@@ -27,7 +30,7 @@ impl PeerService for Api {
             self.node.directory().note(sender);
         }
         for bytes in &request.get_ref().messages {
-            self.take_in(bytes).await?;
+            self.take_in(bytes, newest_version(request.metadata())).await?;
         }
         Ok(Response::new(DeliverResponse {}))
     }
@@ -38,9 +41,10 @@ impl PeerService for Api {
     ) -> Result<Response<DeliverSnapshotResponse>, Status> {
         let _only_one =
             self.receiving_snapshot.try_acquire().map_err(|_| Status::aborted("another is arriving"))?;
+        let version = newest_version(request.metadata());
         let (mut pieces, mut bytes) = (request.into_inner(), Vec::new());
         let stalled = |_| Status::deadline_exceeded("the snapshot stopped arriving");
-        while let Some(next) = timeout(SNAPSHOT_PIECE_PATIENCE, pieces.message()).await.map_err(stalled)?? {
+        while let Some(next) = timeout(SNAPSHOT_PIECE_TIMEOUT, pieces.message()).await.map_err(stalled)?? {
             self.check_cluster(next.cluster_id)?;
             if bytes.len() + next.piece.len() > MAX_SNAPSHOT_BYTES {
                 return Err(Status::resource_exhausted(format!(
@@ -52,7 +56,7 @@ impl PeerService for Api {
         if bytes.is_empty() {
             return Err(Status::invalid_argument("the snapshot is empty"));
         }
-        self.take_in(&bytes).await?;
+        self.take_in(&bytes, version).await?;
         Ok(Response::new(DeliverSnapshotResponse {}))
     }
 }
@@ -67,10 +71,10 @@ impl Api {
         }
     }
 
-    async fn take_in(&self, bytes: &[u8]) -> Result<(), Status> {
+    async fn take_in(&self, bytes: &[u8], version: Version) -> Result<(), Status> {
         let message = protobuf::Message::parse_from_bytes(bytes)
             .map_err(|problem| Status::invalid_argument(format!("not a Raft message: {problem}")))?;
-        let input = PeerInput::Message(Box::new(message));
+        let input = PeerInput::Message(Box::new(message), version);
         self.node.peer_inputs.send(input).await.map_err(|_| Status::unavailable("the node is shutting down"))
     }
 }

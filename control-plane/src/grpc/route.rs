@@ -2,10 +2,7 @@
 
 use std::{error::Error, time::Duration};
 
-use fleetcap_proto::{
-    Channel,
-    internal::{Author, Change},
-};
+use fleetcap_transport::{Channel, causes};
 use tokio::{sync::watch, time::timeout};
 use tonic::{Code, Request, Response, Status, metadata::MetadataValue};
 
@@ -14,14 +11,18 @@ use crate::{
     auth::{Pass, RELAYED},
     fault::Fault,
     replica::{self, Reply},
-    runtime::{node::Leadership, unix_ms},
+    runtime::{
+        node::{Leadership, request_needing},
+        unix_ms,
+    },
+    state::{Author, Change},
 };
 
 /// On a status: nothing was done.
 const NOT_LEADER: &str = "fleetcap-not-leader";
 /// Sees an election out.
-pub const PATIENCE: Duration = Duration::from_secs(5);
-/// For a node that has been elected and is about to serve.
+pub const LEADER_TIMEOUT: Duration = Duration::from_secs(5);
+/// For a leader that is handing over.
 const RETRY_SOON: Duration = Duration::from_millis(100);
 /// For a dead leader, which a whole fleet's streams would otherwise keep dialling until the election.
 const RETRY_LATER: Duration = Duration::from_secs(1);
@@ -65,7 +66,7 @@ impl Api {
         &self,
         route: &mut Route,
         repeat: Repeat,
-        patience: Duration,
+        time_limit: Duration,
         attempt: impl Fn(Leadership) -> F,
     ) -> Result<T, Status> {
         let mut under_way = false;
@@ -78,7 +79,14 @@ impl Api {
                 under_way = true;
                 let outcome = match leadership {
                     Leadership::Local => attempt(leadership).await,
+                    // The followers know of a new leader, and relay to it, a commit before it serves.
+                    Leadership::Elected => {
+                        under_way = false;
+                        changed().await;
+                        continue;
+                    }
                     _ if route.relayed => return Err(Fault::NotLeader.into()),
+                    Leadership::Stopped => return Err(Status::unavailable("this node is shutting down")),
                     Leadership::Unknown => Err(Fault::NotLeader.into()),
                     // A frozen leader never answers.
                     Leadership::Remote(..) => tokio::select! {
@@ -103,7 +111,7 @@ impl Api {
                 let _ = timeout(pause, changed()).await;
             }
         };
-        timeout(patience, attempts).await.unwrap_or_else(|_| {
+        timeout(time_limit, attempts).await.unwrap_or_else(|_| {
             Err(match self.node.readiness() {
                 _ if under_way && repeat == Repeat::Never => Fault::OutcomeUnknown.into(),
                 Err(obstacle) => Status::unavailable(obstacle),
@@ -117,7 +125,7 @@ impl Api {
         &self,
         request: Request<Q>,
         work: replica::Request,
-        respond: impl Fn(Reply) -> A,
+        respond: impl Fn(Reply) -> Option<A>,
         relay: impl Fn(Channel, Request<Q>) -> F,
     ) -> Result<Response<A>, Status> {
         let repeat =
@@ -129,11 +137,23 @@ impl Api {
                 Leadership::Remote(_, channel) => {
                     Ok(relay(channel, relayed(pass, message.clone())).await?.into_inner())
                 }
-                _ => Ok(respond(self.node.request(work.clone()).await?)),
+                _ => respond(self.node.request(work.clone()).await?).ok_or_else(wrong_reply),
             }
         };
-        self.on_leader(&mut self.route(&request), repeat, PATIENCE, attempt).await.map(Response::new)
+        self.on_leader(&mut self.route(&request), repeat, LEADER_TIMEOUT, attempt).await.map(Response::new)
     }
+}
+
+/// Gives a reply's answer, if the reply is of the kind that its request always gets.
+macro_rules! expecting {
+    ($reply:pat => $answer:expr) => {
+        |reply| if let $reply = reply { Some($answer) } else { None }
+    };
+}
+pub(super) use expecting;
+
+pub fn wrong_reply() -> Status {
+    Status::internal("the leader gave the wrong kind of reply")
 }
 
 pub fn pass_of<T>(request: &Request<T>) -> Pass {
@@ -147,15 +167,14 @@ pub fn change_by<T>(request: &Request<T>, change: Change) -> replica::Request {
 }
 
 pub fn relayed<T>(pass: &Pass, message: T) -> Request<T> {
-    let mut request = Request::new(message);
+    let mut request = request_needing(pass.oldest_version, message);
     let caller = pass.access().caller.parse().unwrap_or(MetadataValue::from_static(""));
     request.metadata_mut().insert(RELAYED, caller);
     request
 }
 
 fn never_connected(status: &Status) -> bool {
-    let mut causes = std::iter::successors(status.source(), |cause| (*cause).source());
-    causes.any(|cause| cause.is::<tonic::ConnectError>())
+    causes(status).any(|cause| cause.is::<tonic::ConnectError>())
 }
 
 /// Only a status made by the transport has a source.

@@ -23,7 +23,7 @@ use crate::{
     auth::{Role, Visitor},
     grpc::Api,
     listener::Listener,
-    runtime::{metrics::Sample, node::Node},
+    runtime::{node::Node, scrape::scrape},
 };
 
 pub async fn serve(api: Api, own_hosts: Vec<String>, listener: Listener) -> io::Result<()> {
@@ -33,11 +33,11 @@ pub async fn serve(api: Api, own_hosts: Vec<String>, listener: Listener) -> io::
         false => routes.route_layer(from_fn_with_state(own_hosts.clone(), hosts::refuse_foreign)),
     };
     // A scrape reads every limit on the task that also renews leases, so scrapes take turns.
-    let scrape = Router::new().route("/metrics", get(metrics).layer(GlobalConcurrencyLimitLayer::new(1)));
+    let metrics = Router::new().route("/metrics", get(metrics).layer(GlobalConcurrencyLimitLayer::new(1)));
     // Beyond loopback, Prometheus may know the node by any name.
-    let scrape = if listener.address.ip().is_loopback() { for_own_hosts(scrape) } else { scrape };
+    let metrics = if listener.address.ip().is_loopback() { for_own_hosts(metrics) } else { metrics };
     let routes = for_own_hosts(dashboard::routes(api))
-        .merge(scrape)
+        .merge(metrics)
         .layer(from_fn_with_state(node.clone(), let_viewers_in))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness));
@@ -74,9 +74,8 @@ async fn readiness(State(node): State<Arc<Node>>) -> impl IntoResponse {
 }
 
 async fn metrics(State(node): State<Arc<Node>>) -> impl IntoResponse {
-    let sample = node.inspect(|replica, _| Sample::of(replica)).await;
-    match node.metrics.encode(sample) {
+    match scrape(node).await {
         Ok(text) => Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
-        Err(problem) => Err((StatusCode::INTERNAL_SERVER_ERROR, problem.to_string())),
+        Err(problem) => Err((StatusCode::INTERNAL_SERVER_ERROR, problem)),
     }
 }

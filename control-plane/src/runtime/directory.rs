@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use fleetcap_proto::{
-    Address,
-    internal::{Identity, MemberRecord, Sender},
+    internal::{Identity, Sender},
+    v1,
 };
+use fleetcap_transport::Address;
 
-use crate::founding::Peer;
+use crate::{founding::Peer, state::Member};
 
 /// Bounds what is kept of nodes that are no members.
 const MAX_HEARD: usize = 64;
@@ -17,9 +18,17 @@ pub struct Directory {
     flags: Vec<Peer>,
     /// A founder is where `--peer` says. Any other node may have taken over a name at another address.
     pinned: BTreeMap<u64, Address>,
-    heard: BTreeMap<u64, (Option<Address>, String)>,
+    heard: BTreeMap<u64, Heard>,
     founders: BTreeMap<u64, Address>,
-    members: BTreeMap<u64, MemberRecord>,
+    members: BTreeMap<u64, Member>,
+}
+
+/// What a node last said of itself.
+#[derive(Clone, Default)]
+struct Heard {
+    address: Option<Address>,
+    release: String,
+    stands_alone: bool,
 }
 
 impl Directory {
@@ -31,14 +40,17 @@ impl Directory {
             directory.founders.extend(founder.address.parse().map(|address| (founder.raft_id, address)));
         }
         directory.heard.extend(
-            stored.addresses.iter().map(|(id, address)| (*id, (address.parse().ok(), String::new()))),
+            stored
+                .addresses
+                .iter()
+                .map(|(id, address)| (*id, Heard { address: address.parse().ok(), ..Heard::default() })),
         );
         directory.note(own);
         directory
     }
 
     pub fn note_address(&mut self, id: u64, address: Address) {
-        self.heard.entry(id).or_default().0 = Some(address);
+        self.heard.entry(id).or_default().address = Some(address);
     }
 
     /// What has been heard that would not be known after a restart.
@@ -57,13 +69,17 @@ impl Directory {
         {
             self.heard.insert(
                 sender.raft_id,
-                (sender.address.parse().ok(), sender.version.chars().take(40).collect()),
+                Heard {
+                    address: sender.address.parse().ok(),
+                    release: sender.version.chars().take(40).collect(),
+                    stands_alone: sender.stands_alone,
+                },
             );
         }
     }
 
     /// Says whether they have changed.
-    pub fn follow(&mut self, members: &BTreeMap<u64, MemberRecord>) -> bool {
+    pub fn follow(&mut self, members: &BTreeMap<u64, Member>) -> bool {
         let changed = self.members != *members;
         if changed {
             let before = std::mem::replace(&mut self.members, members.clone());
@@ -77,7 +93,7 @@ impl Directory {
             let member = self.members.get(&id)?;
             self.flagged(&member.node_id).or_else(|| member.address.parse().ok())
         };
-        let heard = || self.heard.get(&id)?.0.clone();
+        let heard = || self.heard.get(&id)?.address.clone();
         self.pinned
             .get(&id)
             .cloned()
@@ -86,10 +102,15 @@ impl Directory {
             .or_else(|| self.founders.get(&id).cloned())
     }
 
-    /// A member's address and version, for people.
-    pub fn describe(&self, id: u64) -> (String, String) {
-        let version = self.heard.get(&id).map(|(_, version)| version.clone());
-        (self.address(id).map(|address| address.to_string()).unwrap_or_default(), version.unwrap_or_default())
+    /// What is known here of a member, for people.
+    pub fn describe(&self, id: u64) -> v1::Member {
+        let Heard { release, stands_alone, .. } = self.heard.get(&id).cloned().unwrap_or_default();
+        v1::Member {
+            address: self.address(id).map(|address| address.to_string()).unwrap_or_default(),
+            version: release,
+            stands_alone: stands_alone && self.members.len() > 1,
+            ..Default::default()
+        }
     }
 
     fn flagged(&self, node_id: &str) -> Option<Address> {

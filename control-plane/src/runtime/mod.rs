@@ -1,9 +1,13 @@
 //! Runs a replica in real time: one task owns it, and one thread owns the disk.
 
+pub mod board;
+pub mod certificates;
 pub mod directory;
+mod leader_watch;
 pub mod metrics;
 pub mod node;
 pub mod peers;
+pub mod scrape;
 pub mod watchers;
 
 use std::{
@@ -16,6 +20,7 @@ use std::{
 use fleetcap_proto::{Moment, v1::HoldResponse};
 use tokio::{
     sync::{mpsc, oneshot},
+    task::JoinSet,
     time::{Instant, sleep_until},
 };
 
@@ -27,10 +32,10 @@ use crate::{
     consensus::{Batch, PeerInput, Store},
     fault::Fault,
     leader::{StreamId, StreamOutput},
-    replica::{Output, Replica, Reply, RequestId},
+    replica::{KnownLeader, Output, Replica, Reply, RequestId},
 };
 
-const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
+const WALL_CLOCK_INTERVAL: Duration = Duration::from_millis(200);
 /// How many inputs may share one turn of the loop, and so one write.
 const MAX_INPUTS_PER_TURN: usize = 256;
 
@@ -46,7 +51,8 @@ pub struct Runtime {
     replies: BTreeMap<RequestId, oneshot::Sender<Result<Reply, Fault>>>,
     requests_made: u64,
     watchers: Watchers,
-    known_leader: Option<(u64, u64)>,
+    known_leader: KnownLeader,
+    leader_watch: JoinSet<()>,
     /// The last entry whose effect on the members has been passed on.
     followed: Option<u64>,
 }
@@ -76,7 +82,8 @@ impl Runtime {
             replies: BTreeMap::new(),
             requests_made: 0,
             watchers: Watchers::default(),
-            known_leader: None,
+            known_leader: KnownLeader::None,
+            leader_watch: JoinSet::new(),
             followed: None,
         })
     }
@@ -88,13 +95,13 @@ impl Runtime {
         mut peer_inputs: mpsc::Receiver<PeerInput>,
     ) -> io::Error {
         let mut timer = std::pin::pin!(sleep_until(self.origin));
-        let mut publish_at = Moment::ZERO;
+        let mut read_wall_clock_at = Moment::ZERO;
         let (mut from_clients, mut from_peers) = (Vec::new(), Vec::new());
         loop {
             tokio::select! {
                 biased;
                 outcome = self.written.recv() => match outcome {
-                    Some(Ok(())) => self.replica.handle_written(self.now()),
+                    Some(Ok(())) => self.replica.handle_written(),
                     Some(Err(error)) => return error,
                     None => return io::Error::other("the disk thread panicked"),
                 },
@@ -109,20 +116,23 @@ impl Runtime {
             if now >= self.replica.next_timeout() {
                 self.replica.handle_timeout(now);
             }
-            if now >= publish_at {
+            if now >= read_wall_clock_at {
+                read_wall_clock_at = now + WALL_CLOCK_INTERVAL;
                 self.replica.handle_wall_clock(now, unix_ms());
             }
             while let Some(output) = self.replica.poll(now) {
+                self.follow_version();
                 self.follow_members();
                 self.carry_out(now, output);
             }
+            self.follow_version();
             self.follow_members();
             self.announce_leader();
-            if now >= publish_at {
-                publish_at = now + PUBLISH_INTERVAL;
-                self.watchers.publish(&mut self.replica, now);
-            }
-            let wake_at = self.origin + self.replica.next_timeout().min(publish_at).since(Moment::ZERO);
+            let now = self.now();
+            self.watchers.work(&mut self.replica, now);
+            let wake_at =
+                self.replica.next_timeout().min(self.watchers.next_timeout()).min(read_wall_clock_at);
+            let wake_at = self.origin + wake_at.since(Moment::ZERO);
             if wake_at != timer.deadline() || timer.is_elapsed() {
                 timer.as_mut().reset(wake_at);
             }
@@ -149,10 +159,10 @@ impl Runtime {
                 self.replies.insert(RequestId(self.requests_made), reply);
                 self.replica.handle_request(now, RequestId(self.requests_made), request);
             }
-            Input::Watch(mailbox) if self.replica.leader().is_some() => {
-                self.watchers.add(&mailbox, &self.replica, now)
+            Input::Watch(only, reply) if self.replica.leader().is_some() => {
+                self.watchers.add(only, reply, &mut self.replica)
             }
-            Input::Watch(_) => {}
+            Input::Watch(..) => {}
             Input::Inspect(look) => look(&self.replica, now),
             Input::HandOver => self.replica.hand_over(now),
         }
@@ -186,8 +196,16 @@ impl Runtime {
         self.replica.handle_stream_closed(now, id);
     }
 
+    fn follow_version(&self) {
+        let version = self.replica.state().version;
+        if *self.node.cluster_version.borrow() != version {
+            tracing::info!(%version, "the cluster version is");
+            self.node.cluster_version.send_replace(version);
+        }
+    }
+
     fn follow_members(&mut self) {
-        let (applied, members) = (self.replica.applied_index(), self.replica.state().members());
+        let (applied, members) = (self.replica.applied_index(), self.replica.state().members.all());
         if self.followed.replace(applied) != Some(applied) && self.node.directory().follow(members) {
             let names: Vec<_> = members
                 .values()
@@ -203,14 +221,19 @@ impl Runtime {
         if std::mem::replace(&mut self.known_leader, self.replica.known_leader()) == self.known_leader {
             return;
         }
-        self.watchers.clear();
+        // A node that no longer leads has nothing true to tell them.
+        self.watchers = Watchers::default();
+        // Dropping the old set ends its task.
+        self.leader_watch = JoinSet::new();
         let leadership = match self.known_leader {
-            None => Leadership::Unknown,
-            Some((id, _)) if id == self.node.introduction.raft_id => Leadership::Local,
-            // Relayed calls do not share a connection with Raft.
-            Some((id, _)) => {
+            KnownLeader::None => Leadership::Unknown,
+            KnownLeader::Elected => Leadership::Elected,
+            KnownLeader::This { .. } => Leadership::Local,
+            KnownLeader::Other { id, .. } => {
                 let address = self.node.directory().address(id);
                 address.map_or(Leadership::Unknown, |address| {
+                    self.leader_watch.spawn(leader_watch::watch(self.node.clone(), id, address.clone()));
+                    // Relayed calls do not share a connection with Raft.
                     Leadership::Remote(address.clone(), self.node.dial(&address))
                 })
             }

@@ -1,19 +1,23 @@
 //! How the gRPC and HTTP handlers reach the task that owns the replica.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
+use axum::http::HeaderName;
 use fleetcap_proto::{
-    Address, Channel, Credentials, Moment,
+    LimitName, Moment, Version,
     internal::{IdentifyRequest, IdentifyResponse, Sender, peer_service_client::PeerServiceClient},
     v1::{GetStatusResponse, HoldResponse, ToLeader},
+    version::{self, Spoken},
 };
+use fleetcap_transport::{Address, Channel, Credentials, Reloading, describe};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot, watch};
-use tonic::Status;
+use tonic::{Status, metadata::MetadataMap};
 
-use super::{directory::Directory, metrics::Metrics, watchers::Mailbox};
+use super::{certificates::Expiry, directory::Directory, metrics::Metrics, watchers::Subscription};
 use crate::{
     auth::Guard,
     consensus::PeerInput,
@@ -24,12 +28,16 @@ use crate::{
 
 /// Includes looking the name up, which takes five seconds when the first name server is down.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// h2 charges each small unread message 256 bytes against half of this, and ends the connection when that is used up.
+/// A follower relays all its agents over one connection, so a pause must leave room for a few from each of them.
+pub const CONNECTION_WINDOW_BYTES: u32 = 128 << 20;
 
 pub struct Node {
     pub guard: Guard,
     /// What it shows to the other nodes, and tells them of itself.
     pub credentials: Credentials,
     pub introduction: Sender,
+    pub certificates: Option<Arc<Reloading<Expiry>>>,
     pub directory: Mutex<Directory>,
     pub inputs: mpsc::Sender<Input>,
     /// Apart from the rest, so that a crowd of agents cannot delay a heartbeat.
@@ -37,6 +45,7 @@ pub struct Node {
     pub identity: watch::Sender<IdentifyResponse>,
     pub phase: watch::Sender<Phase>,
     pub leadership: watch::Sender<Leadership>,
+    pub cluster_version: watch::Sender<Version>,
     pub streams_opened: AtomicU64,
     pub metrics: Metrics,
 }
@@ -52,8 +61,12 @@ pub enum Phase {
 #[derive(Clone)]
 pub enum Leadership {
     Unknown,
+    /// This node, which is about to serve.
+    Elected,
     Local,
     Remote(Address, Channel),
+    /// This node has left Raft, and will hear of no other leader.
+    Stopped,
 }
 
 type Inspection = Box<dyn FnOnce(&Replica, Moment) + Send>;
@@ -63,7 +76,8 @@ pub enum Input {
     StreamMessage(StreamId, ToLeader),
     StreamClosed(StreamId),
     Request(Request, oneshot::Sender<Result<Reply, Fault>>),
-    Watch(Arc<Mailbox>),
+    /// Of one limit, or of all. It is dropped unless this node leads.
+    Watch(Option<LimitName>, oneshot::Sender<Subscription>),
     Inspect(Inspection),
     HandOver,
 }
@@ -105,25 +119,38 @@ impl Node {
     }
 
     pub fn directory(&self) -> MutexGuard<'_, Directory> {
-        self.directory.lock().unwrap_or_else(PoisonError::into_inner)
+        self.directory.lock()
     }
 
     /// It connects when first used, and again, resolving the name anew, whenever the connection has failed.
     pub fn dial(&self, address: &Address) -> Channel {
-        let endpoint = address.endpoint().connect_timeout(CONNECT_TIMEOUT);
+        self.dial_with_window(address, None)
+    }
+
+    /// `window` is how many bytes of each response may wait here unread.
+    pub fn dial_with_window(&self, address: &Address, window: Option<u32>) -> Channel {
+        let endpoint = address.endpoint().connect_timeout(CONNECT_TIMEOUT).initial_stream_window_size(window);
         let endpoint = endpoint
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .http2_keep_alive_interval(Duration::from_secs(2))
             .keep_alive_timeout(Duration::from_secs(3));
         self.credentials.channel(endpoint, address)
     }
 
+    /// A request that carries the log. A node that is too old for that refuses it, and says why.
+    pub fn to_peer<T>(&self, message: T) -> tonic::Request<T> {
+        request_needing(*self.cluster_version.borrow(), message)
+    }
+
     /// Asks the node at an address who it is.
-    pub async fn identify(&self, address: &Address, patience: Duration) -> Result<IdentifyResponse, String> {
+    pub async fn identify(
+        &self,
+        address: &Address,
+        time_limit: Duration,
+    ) -> Result<tonic::Response<IdentifyResponse>, String> {
         let mut client = PeerServiceClient::new(self.dial(address));
-        match tokio::time::timeout(patience, client.identify(IdentifyRequest {})).await {
-            Ok(answer) => {
-                answer.map(tonic::Response::into_inner).map_err(|status| super::peers::cause_of(&status))
-            }
+        match tokio::time::timeout(time_limit, client.identify(IdentifyRequest {})).await {
+            Ok(answer) => answer.map_err(|status| describe(&status)),
             Err(_) => Err("no answer in time".into()),
         }
     }
@@ -145,10 +172,20 @@ impl Node {
             (Phase::Serving, _) if !self.is_member(self.introduction.raft_id) => {
                 Err("this node has been removed from the cluster, or has yet to catch up with it".into())
             }
-            (Phase::Serving, Leadership::Unknown) => {
+            (Phase::Serving, Leadership::Unknown | Leadership::Elected) => {
                 Err("there is no leader; a majority of the nodes must be up and reach each other".into())
             }
             (Phase::Serving, _) => Ok(()),
         }
     }
+}
+
+/// A request that a node refuses unless it supports `oldest` or a later version.
+pub fn request_needing<T>(oldest: Version, message: T) -> tonic::Request<T> {
+    let header = (HeaderName::from_static(version::HEADER), Spoken { oldest, ..Spoken::OURS }.into());
+    tonic::Request::from_parts(
+        MetadataMap::from_headers([header].into_iter().collect()),
+        Default::default(),
+        message,
+    )
 }

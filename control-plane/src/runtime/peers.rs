@@ -1,15 +1,15 @@
 //! Carries Raft messages to the other nodes.
 
-use std::{collections::BTreeMap, error::Error, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use fleetcap_proto::{
-    Address, Resolver,
-    internal::{DeliverRequest, DeliverSnapshotRequest, peer_service_client::PeerServiceClient},
+use fleetcap_proto::internal::{
+    DeliverRequest, DeliverSnapshotRequest, peer_service_client::PeerServiceClient,
 };
+use fleetcap_transport::{Address, Resolver, describe};
 use protobuf::Message as _;
 use raft::prelude::{Message, MessageType};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
-use tonic::Status;
+use tonic::Code;
 
 use super::node::Node;
 use crate::consensus::PeerInput;
@@ -70,8 +70,10 @@ impl Peers {
             let pieces =
                 tokio_stream::iter(bytes.chunks(SNAPSHOT_PIECE_BYTES).map(piece).collect::<Vec<_>>());
             let mut client = PeerServiceClient::new(node.dial(&address));
-            let delivered =
-                matches!(timeout(SNAPSHOT_TIMEOUT, client.deliver_snapshot(pieces)).await, Ok(Ok(_)));
+            let delivered = matches!(
+                timeout(SNAPSHOT_TIMEOUT, client.deliver_snapshot(node.to_peer(pieces))).await,
+                Ok(Ok(_))
+            );
             tracing::info!(%address, bytes = bytes.len(), delivered, "sent a snapshot");
             let _ = node.peer_inputs.send(PeerInput::SnapshotSent { to, delivered }).await;
         });
@@ -81,7 +83,8 @@ impl Peers {
 async fn deliver(node: Arc<Node>, to: u64, address: Address, mut queue: mpsc::Receiver<Vec<u8>>) {
     let cluster_id = node.cluster_id().unwrap_or_default();
     let (resolver, mut connected, mut failures) = (Resolver::new(address.clone()), None, 0);
-    let mut reachable = true;
+    // A refusal is logged even if the peer was already down, since it says what to mend.
+    let mut last_was_refusal = None;
     let mut messages = Vec::new();
     while queue.recv_many(&mut messages, MAX_BATCH_MESSAGES).await > 0 {
         let request = DeliverRequest {
@@ -96,19 +99,20 @@ async fn deliver(node: Arc<Node>, to: u64, address: Address, mut queue: mpsc::Re
                     node.credentials.channel(resolver.endpoint(failures).await?, &address),
                 )),
             };
-            client.deliver(request).await
+            client.deliver(node.to_peer(request)).await
         };
-        let cause = match timeout(DELIVERY_TIMEOUT, attempt).await {
+        let (code, cause) = match timeout(DELIVERY_TIMEOUT, attempt).await {
             Ok(Ok(_)) => {
-                if !std::mem::replace(&mut reachable, true) {
+                if last_was_refusal.take().is_some() {
                     tracing::info!(%address, "peer is reachable again");
                 }
                 continue;
             }
-            Ok(Err(status)) => cause_of(&status),
-            Err(_) => "no answer in time".into(),
+            Ok(Err(status)) => (status.code(), describe(&status)),
+            Err(_) => (Code::Unavailable, "no answer in time".into()),
         };
-        if std::mem::take(&mut reachable) {
+        let is_refusal = code == Code::FailedPrecondition;
+        if last_was_refusal.replace(is_refusal) != Some(is_refusal) {
             tracing::warn!(%address, ?cause, "peer is unreachable");
         }
         // The connection may be half open, and what has queued up behind it is stale.
@@ -116,10 +120,4 @@ async fn deliver(node: Arc<Node>, to: u64, address: Address, mut queue: mpsc::Re
         while queue.try_recv().is_ok() {}
         let _ = node.peer_inputs.try_send(PeerInput::Unreachable(to));
     }
-}
-
-/// The innermost cause is the one that says "connection refused", or what is wrong with a certificate.
-pub fn cause_of(status: &Status) -> String {
-    let causes = std::iter::successors(status.source(), |cause| (*cause).source());
-    causes.last().map_or(status.message().into(), ToString::to_string)
 }

@@ -1,118 +1,177 @@
-//! Gives watchers the latest picture of each limit, however slowly they read.
+//! Draws the limits that are watched, and samples their timelines.
+//!
+//! Only the task that runs Raft can read the leader. So each change is drawn once, whatever the number of watchers,
+//! and in slices that leave that task most of its time.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, PoisonError, Weak},
-    time::Duration,
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use fleetcap_proto::{LimitName, Moment, v1};
-use tokio::sync::Notify;
+use fleetcap_proto::{LimitName, Moment, words::Condition};
+use tokio::sync::{oneshot, watch};
 
-use crate::{replica::Replica, state::MAX_LIMITS};
+use super::board::{Board, Picture};
+use crate::replica::Replica;
 
+const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Keeps sampling to a small part of the leader's time, however large the fleet.
 const SAMPLE_INTERVAL_PER_RECORD: Duration = Duration::from_micros(20);
 /// A silent pod's countdown, and the count of recent refusals, change although nothing happens.
 const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
+const SLICE: Duration = Duration::from_millis(2);
+/// After a slice, the task is left alone for so many times as long.
+const REST: u32 = 4;
 
-/// `None` for a limit that no longer exists.
-pub type Updates = BTreeMap<LimitName, Option<Arc<Picture>>>;
-
-/// A limit apart from its leases, so that a watcher who wants few of them copies no more.
-pub struct Picture {
-    pub limit: v1::Limit,
-    pub leases: Vec<v1::Lease>,
-}
-
-/// Holds at most one update for each limit, so a newer one replaces what was not read.
-pub struct Mailbox {
-    only: Option<LimitName>,
-    /// `None` once the watcher is too far behind to be told everything.
-    updates: Mutex<Option<Updates>>,
-    filled: Notify,
-}
-
-impl Mailbox {
-    pub fn new(only: Option<LimitName>) -> Self {
-        Self { only, updates: Mutex::new(Some(Updates::new())), filled: Notify::new() }
-    }
-
-    pub async fn take(&self) -> Option<Updates> {
-        self.filled.notified().await;
-        self.updates.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(std::mem::take)
-    }
-
-    fn put(&self, new: impl IntoIterator<Item = (LimitName, Option<Arc<Picture>>)>) {
-        let mut updates = self.updates.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(updates) = &mut *updates {
-            updates.extend(new);
-        }
-        updates.take_if(|updates| updates.len() > 2 * MAX_LIMITS);
-        self.filled.notify_one();
-    }
+pub enum Subscription {
+    /// `None` while the limit does not exist.
+    One(watch::Receiver<Option<Arc<Picture>>>),
+    All(watch::Receiver<Board>),
 }
 
 #[derive(Default)]
 pub struct Watchers {
-    mailboxes: Vec<Weak<Mailbox>>,
-    /// Changed since their last sample for the timeline.
+    of_one: BTreeMap<LimitName, watch::Sender<Option<Arc<Picture>>>>,
+    of_all: Option<watch::Sender<Board>>,
+    undrawn: Backlog,
+    /// Each is answered once so many limits have been taken from `undrawn`.
+    newcomers: VecDeque<(u64, Subscription, oneshot::Sender<Subscription>)>,
+    /// Changed since their last sample for the timeline, and due for one.
     unsampled: BTreeSet<LimitName>,
-    sample_at: Moment,
+    sampling: Backlog,
     /// Limits whose last picture grows stale by itself.
-    restless: BTreeSet<LimitName>,
+    ageing: BTreeSet<LimitName>,
+    publish_at: Moment,
+    sample_at: Moment,
     redraw_at: Moment,
+    rest_until: Moment,
+}
+
+/// Limits in the order in which they came, each at most once.
+#[derive(Default)]
+struct Backlog {
+    order: VecDeque<LimitName>,
+    names: BTreeSet<LimitName>,
+    taken: u64,
 }
 
 impl Watchers {
-    pub fn add(&mut self, mailbox: &Arc<Mailbox>, replica: &Replica, now: Moment) {
-        let names: Vec<_> = match &mailbox.only {
-            Some(name) => vec![name],
-            None => replica.state().limits_after("").map(|(name, _)| name).collect(),
+    /// The answer comes once the pictures show all that has happened so far.
+    pub fn add(
+        &mut self,
+        only: Option<LimitName>,
+        reply: oneshot::Sender<Subscription>,
+        replica: &mut Replica,
+    ) {
+        self.collect_changes(replica);
+        let subscription = match only {
+            Some(name) => {
+                self.undrawn.extend([name.clone()]);
+                Subscription::One(self.of_one.entry(name).or_default().subscribe())
+            }
+            None => {
+                if self.of_all.is_none() {
+                    self.undrawn.extend(replica.state().limits.live_after("").map(|(name, _)| name.clone()));
+                }
+                Subscription::All(self.of_all.get_or_insert_default().subscribe())
+            }
         };
-        mailbox.put(names.into_iter().map(|name| (name.clone(), self.draw(replica, now, name))));
-        self.mailboxes.push(Arc::downgrade(mailbox));
+        self.newcomers.push_back((self.undrawn.taken + self.undrawn.order.len() as u64, subscription, reply));
     }
 
-    /// Each changed limit is drawn once, and only if somebody watches it.
-    pub fn publish(&mut self, replica: &mut Replica, now: Moment) {
-        self.mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
-        let mailboxes: Vec<_> = self.mailboxes.iter().filter_map(Weak::upgrade).collect();
-        let mut changed: BTreeSet<_> = replica.take_changed().collect();
-        self.unsampled.extend(changed.iter().cloned());
+    pub fn work(&mut self, replica: &mut Replica, now: Moment) {
+        if now < self.next_timeout() {
+            return;
+        }
+        let began = Instant::now();
+        if now >= self.publish_at {
+            self.plan(replica, now);
+        }
+        // Watchers must not keep the timelines from their turn, nor the other way round.
+        let mut drawn = Vec::new();
+        while self.has_backlog() && (drawn.is_empty() || began.elapsed() < SLICE) {
+            self.sampling.pop().inspect(|name| replica.take_sample(now, name));
+            drawn.push(self.undrawn.pop().map(|name| (self.draw(replica, now, &name), name)));
+        }
+        self.post(drawn.into_iter().flatten());
+        self.rest_until = now + (REST + 1) * began.elapsed();
+    }
+
+    pub fn next_timeout(&self) -> Moment {
+        let has_work = self.has_backlog() || !self.newcomers.is_empty();
+        if has_work { self.rest_until } else { self.publish_at }
+    }
+
+    fn has_backlog(&self) -> bool {
+        !self.undrawn.order.is_empty() || !self.sampling.order.is_empty()
+    }
+
+    fn plan(&mut self, replica: &mut Replica, now: Moment) {
+        self.publish_at = now + PUBLISH_INTERVAL;
+        self.of_one.retain(|_, sender| sender.receiver_count() > 0);
+        self.of_all.take_if(|sender| sender.receiver_count() == 0);
+        self.collect_changes(replica);
         if now >= self.sample_at {
             self.sample_at =
                 now + SAMPLE_INTERVAL.max(SAMPLE_INTERVAL_PER_RECORD * replica.state().record_count() as u32);
-            std::mem::take(&mut self.unsampled).iter().for_each(|name| replica.take_sample(now, name));
+            self.sampling.extend(std::mem::take(&mut self.unsampled));
         }
         if now >= self.redraw_at {
             self.redraw_at = now + REDRAW_INTERVAL;
-            changed.append(&mut self.restless);
-        }
-        for name in changed {
-            let mut view = None;
-            for mailbox in
-                mailboxes.iter().filter(|mailbox| mailbox.only.as_ref().is_none_or(|only| *only == name))
-            {
-                let view = view.get_or_insert_with(|| self.draw(replica, now, &name));
-                mailbox.put([(name.clone(), view.clone())]);
-            }
+            let ageing = std::mem::take(&mut self.ageing);
+            self.draw_if_watched(ageing);
         }
     }
 
+    fn collect_changes(&mut self, replica: &mut Replica) {
+        let changed: Vec<_> = replica.take_changed().collect();
+        self.unsampled.extend(changed.iter().cloned());
+        self.draw_if_watched(changed);
+    }
+
+    fn draw_if_watched(&mut self, names: impl IntoIterator<Item = LimitName>) {
+        self.undrawn
+            .extend(names.into_iter().filter(|it| self.of_all.is_some() || self.of_one.contains_key(it)));
+    }
+
     fn draw(&mut self, replica: &Replica, now: Moment, name: &LimitName) -> Option<Arc<Picture>> {
-        let mut view = replica.view(now, name)?;
+        let mut view = replica.view(now)?.picture(name).ok()?;
         let counts_down =
-            view.condition == "restored" || view.permit_states.is_some_and(|states| states.silent() > 0);
+            view.is(Condition::Restored) || view.permit_states.is_some_and(|states| states.silent() > 0);
         if counts_down || view.recently_refused() > 0 {
-            self.restless.insert(name.clone());
+            self.ageing.insert(name.clone());
         }
         Some(Arc::new(Picture { leases: std::mem::take(&mut view.leases), limit: view }))
     }
 
-    /// A node that no longer leads has nothing true to tell them.
-    pub fn clear(&mut self) {
-        *self = Self::default();
+    fn post(&mut self, drawn: impl Iterator<Item = (Option<Arc<Picture>>, LimitName)>) {
+        let drawn: Vec<_> = drawn.collect();
+        for (picture, name) in &drawn {
+            self.of_one.get(name).map(|sender| sender.send_replace(picture.clone()));
+        }
+        if let Some(sender) = self.of_all.as_ref().filter(|_| !drawn.is_empty()) {
+            sender
+                .send_modify(|board| drawn.into_iter().for_each(|(picture, name)| board.post(name, picture)));
+        }
+        while let Some((_, subscription, reply)) =
+            self.newcomers.pop_front_if(|it| it.0 <= self.undrawn.taken)
+        {
+            drop(reply.send(subscription));
+        }
+    }
+}
+
+impl Backlog {
+    fn extend(&mut self, names: impl IntoIterator<Item = LimitName>) {
+        self.order.extend(names.into_iter().filter(|name| self.names.insert(name.clone())));
+    }
+
+    fn pop(&mut self) -> Option<LimitName> {
+        let name = self.order.pop_front()?;
+        self.names.remove(&name);
+        self.taken += 1;
+        Some(name)
     }
 }

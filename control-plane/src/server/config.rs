@@ -2,13 +2,13 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
-use fleetcap_proto::{
+use fleetcap_proto::internal::Identity;
+use fleetcap_transport::{
     Address, CredentialSources, Credentials, Reloading,
-    internal::Identity,
     tls::{self, Acceptor, ClientCertificates},
 };
 
-use crate::{auth::Callers, founding::Peer, listener::Admission};
+use crate::{auth::Callers, founding::Peer, listener::Admission, runtime::certificates::Expiry};
 
 pub struct Config {
     /// By default the one in the data directory.
@@ -98,6 +98,12 @@ impl Config {
     pub(super) fn acceptor(&self, protocols: &'static [&str]) -> Result<Option<Acceptor>, String> {
         let clients = self.tls_ca.clone().map_or(ClientCertificates::Ignored, ClientCertificates::Optional);
         self.tls.clone().map(|identity| Acceptor::new(identity, clients, protocols)).transpose()
+    }
+
+    pub(super) fn certificates(&self) -> Result<Option<Arc<Reloading<Expiry>>>, String> {
+        let Some(identity) = self.tls.clone() else { return Ok(None) };
+        let roots = self.tls_ca.clone();
+        Reloading::new(move || Expiry::read(&identity, roots.as_deref())).map(Some)
     }
 
     /// A node shows the others the certificate that it serves with.

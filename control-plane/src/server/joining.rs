@@ -2,10 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use fleetcap_proto::{
-    Address,
-    internal::{Cluster, Founder, IdentifyResponse, Identity},
-};
+use fleetcap_proto::internal::{Cluster, Founder, IdentifyResponse, Identity};
+use fleetcap_transport::Address;
 use tokio::time::sleep;
 
 use super::Config;
@@ -16,7 +14,7 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// A look-up takes five seconds when the first name server is down.
-const PATIENCE: Duration = Duration::from_secs(10);
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn find_cluster(node: &Arc<Node>, own: &Identity, config: &Config) -> Cluster {
     if !config.has_company() {
@@ -66,10 +64,10 @@ async fn ask(
 ) -> (Vec<(Address, IdentifyResponse)>, Vec<String>) {
     let (mut asking, mut heard, mut failures) = (tokio::task::JoinSet::new(), Vec::new(), Vec::new());
     for (address, node) in addresses.cloned().zip(std::iter::repeat(node.clone())) {
-        asking.spawn(async move { (node.identify(&address, PATIENCE).await, address) });
+        asking.spawn(async move { (node.identify(&address, IDENTIFY_TIMEOUT).await, address) });
     }
     while let Some(Ok((outcome, address))) = asking.join_next().await {
-        match outcome {
+        match outcome.map(tonic::Response::into_inner) {
             Ok(answer) if answer.members.contains(&own.raft_id) => {
                 return (vec![(address, answer)], Vec::new());
             }

@@ -12,12 +12,14 @@ use std::{
 };
 
 use fleetcap_proto::{
-    Address, Moment,
+    Moment, Version,
     internal::{IdentifyResponse, Sender},
+    words::MemberRole,
 };
+use fleetcap_transport::Address;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 pub use config::Config;
@@ -39,9 +41,11 @@ use crate::{
 
 pub const DEFAULT_NODE_ID: &str = "1";
 const MAX_UNREAD_INPUTS: usize = 1_024;
-const HAND_OVER_PATIENCE: Duration = Duration::from_secs(2);
+/// Leaves time for a second attempt.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(2_500);
+const HAND_OVER_RETRY: Duration = Duration::from_millis(50);
 /// A graceful stop waits for every client, so it needs a deadline.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -85,7 +89,9 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
             raft_id: dir.identity.raft_id,
             address,
             version: env!("CARGO_PKG_VERSION").into(),
+            stands_alone: !config.has_company(),
         },
+        certificates: config.certificates().map_err(Error::Flags)?,
         directory: Default::default(),
         inputs,
         peer_inputs,
@@ -96,6 +102,7 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
         }),
         phase: watch::Sender::new(Phase::Founding("this node is starting".into())),
         leadership: watch::Sender::new(Leadership::Unknown),
+        cluster_version: watch::Sender::default(),
         streams_opened: AtomicU64::new(0),
         metrics: Metrics::new().map_err(internal)?,
     });
@@ -112,12 +119,13 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
 
     tracing::info!("shutting down");
     node.phase.send_replace(Phase::Stopping);
-    let _ = timeout(HAND_OVER_PATIENCE, hand_over(&node)).await;
+    let _ = timeout(HAND_OVER_TIMEOUT, hand_over(&node)).await;
     // Between them, these two end every stream.
     replica.abort();
-    node.leadership.send_replace(Leadership::Unknown);
+    let _ = replica.await;
+    node.leadership.send_replace(Leadership::Stopped);
     drop(stop_grpc);
-    let _ = timeout(DRAIN_PATIENCE, grpc).await;
+    let _ = timeout(DRAIN_TIMEOUT, grpc).await;
     Ok(())
 }
 
@@ -135,8 +143,10 @@ async fn run_replica(
     }
     let directory = Directory::new(config.peers.clone(), &dir.identity, &node.introduction);
     let (raft_id, mut cluster) = (dir.identity.raft_id, dir.identity.cluster.clone().unwrap_or_default());
-    cluster.founders.iter_mut().for_each(|founder| founder.address = directory.describe(founder.raft_id).0);
-    let stands_alone = !config.has_company();
+    cluster
+        .founders
+        .iter_mut()
+        .for_each(|founder| founder.address = directory.describe(founder.raft_id).address);
     *node.directory() = directory;
     node.identity
         .send_modify(|answer| answer.identity.get_or_insert_default().cluster = Some(cluster.clone()));
@@ -146,12 +156,13 @@ async fn run_replica(
     let settings = replica::Config {
         raft_id,
         cluster,
+        newest_version: Version::NEWEST,
         seed: fastrand::u64(..) ^ raft_id,
         snapshot_every: SNAPSHOT_EVERY,
         logger,
     };
     let replica = Replica::new(Moment::ZERO, settings, log.load().map_err(internal)?).map_err(internal)?;
-    if stands_alone && replica.state().members().len() > 1 {
+    if node.introduction.stands_alone && replica.state().members.all().len() > 1 {
         tracing::warn!(
             "pass --join, or this node will found a second cluster if it ever loses its data directory"
         );
@@ -168,12 +179,13 @@ async fn run_replica(
 /// Stays until a successor is known, since it may need this node's vote.
 async fn hand_over(node: &Node) {
     let members = node.status().await.unwrap_or_default().members;
-    if !members.iter().any(|member| member.role == "follower" && member.reachable()) {
+    if !members.iter().any(|member| member.is(MemberRole::Follower) && member.reachable()) {
         return;
     }
-    while !matches!(*node.leadership.borrow(), Leadership::Remote(..)) {
+    let mut leadership = node.leadership.subscribe();
+    while !matches!(*leadership.borrow_and_update(), Leadership::Remote(..)) {
         let _ = node.send(Input::HandOver).await;
-        sleep(Duration::from_millis(20)).await;
+        let _ = timeout(HAND_OVER_RETRY, leadership.changed()).await;
     }
 }
 

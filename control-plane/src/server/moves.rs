@@ -2,7 +2,8 @@
 
 use std::{convert::Infallible, io, time::Duration};
 
-use fleetcap_proto::{Address, internal::Identity};
+use fleetcap_proto::internal::Identity;
+use fleetcap_transport::Address;
 use tokio::time::sleep;
 
 use crate::{
@@ -12,7 +13,7 @@ use crate::{
 
 const SAVE_INTERVAL: Duration = Duration::from_millis(250);
 const SEEK_INTERVAL: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(1);
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Otherwise nodes that moved one by one would each forget, on restarting, where the others had gone.
 pub async fn remember(node: &Node, mut dir: DataDir) -> io::Result<Infallible> {
@@ -30,7 +31,8 @@ pub async fn remember(node: &Node, mut dir: DataDir) -> io::Result<Infallible> {
 
 /// A node that missed the leader's move, and then moved itself, can learn where the leader is only from a third.
 pub async fn seek(node: &Node, join: &[Address]) -> Infallible {
-    let identity_at = async |address: &Address| node.identify(address, PATIENCE).await.ok()?.identity;
+    let identity_at =
+        async |address: &Address| node.identify(address, IDENTIFY_TIMEOUT).await.ok()?.into_inner().identity;
     loop {
         sleep(SEEK_INTERVAL).await;
         if !matches!(*node.leadership.borrow(), Leadership::Unknown) {

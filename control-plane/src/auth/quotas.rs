@@ -1,12 +1,10 @@
 //! Counts each caller's connections and streams, and paces its agents' requests.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use fleetcap_proto::{Moment, Pace};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use super::Caller;
@@ -15,11 +13,10 @@ use super::Caller;
 const AGENTS_WORTH: u32 = 2;
 const BURST: Duration = Duration::from_millis(250);
 
-#[derive(Default)]
-pub struct Seats {
+pub struct Quotas {
     taken: Mutex<BTreeMap<(Arc<str>, Kind), usize>>,
-    /// When each caller's requests so far will have been paid for.
-    paid_at: Mutex<BTreeMap<Arc<str>, Instant>>,
+    paces: Mutex<BTreeMap<Arc<str>, Pace>>,
+    origin: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,16 +26,25 @@ pub enum Kind {
 }
 
 /// Free again when dropped.
-pub struct Seat(Arc<Seats>, (Arc<str>, Kind));
+pub struct QuotaGuard {
+    quotas: Arc<Quotas>,
+    caller: Arc<str>,
+    kind: Kind,
+}
 
-impl Seats {
-    pub fn take(self: &Arc<Self>, caller: &Caller, kind: Kind) -> Result<Seat, Status> {
+impl Default for Quotas {
+    fn default() -> Self {
+        Self { taken: Mutex::default(), paces: Mutex::default(), origin: Instant::now() }
+    }
+}
+
+impl Quotas {
+    pub fn take(self: &Arc<Self>, caller: &Caller, kind: Kind) -> Result<QuotaGuard, Status> {
         let (what, most) = match kind {
             Kind::Connection => ("connections", caller.max_connections),
             Kind::Stream => ("streams", caller.max_streams),
         };
-        let (name, mut taken) =
-            (&caller.access.caller, self.taken.lock().unwrap_or_else(PoisonError::into_inner));
+        let (name, mut taken) = (&caller.access.caller, self.taken.lock());
         let count = taken.entry((name.clone(), kind)).or_default();
         if *count >= most {
             return Err(Status::resource_exhausted(format!(
@@ -46,46 +52,44 @@ impl Seats {
             )));
         }
         *count += 1;
-        Ok(Seat(self.clone(), (name.clone(), kind)))
+        Ok(QuotaGuard { quotas: self.clone(), caller: name.clone(), kind })
     }
 }
 
-impl Seat {
+impl QuotaGuard {
     /// Waits for the caller's turn, so that its streams cannot between them fill the leader's queue.
     pub async fn pace(&self, cost: Duration) {
-        let now = Instant::now();
-        let turn = {
-            let mut by_caller = self.0.paid_at.lock().unwrap_or_else(PoisonError::into_inner);
-            let paid_at = by_caller.entry(self.1.0.clone()).or_insert(now);
-            std::mem::replace(paid_at, now.max(*paid_at) + cost / AGENTS_WORTH)
+        let Self { quotas, caller, .. } = self;
+        let now = Moment::ZERO + quotas.origin.elapsed();
+        let ready_at = {
+            let mut paces = quotas.paces.lock();
+            let pace = paces.entry(caller.clone()).or_default();
+            let ready_at = pace.ready_at(BURST);
+            pace.spend(now, cost / AGENTS_WORTH);
+            ready_at
         };
-        if turn > now + BURST {
-            sleep_until(turn - BURST).await;
+        if ready_at > now {
+            sleep(ready_at.since(now)).await;
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for QuotaGuard {
     fn drop(&mut self) {
-        self.0
-            .taken
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(self.1.clone())
-            .and_modify(|count| *count -= 1);
+        self.quotas.taken.lock().entry((self.caller.clone(), self.kind)).and_modify(|count| *count -= 1);
     }
 }
 
 #[cfg(test)]
 #[tokio::test(start_paused = true)]
 async fn a_callers_streams_share_one_pace_which_holds_up_no_other_caller() {
-    let seats = Arc::new(Seats::default());
-    let seat = |name: &str| Seat(seats.clone(), (name.into(), Kind::Stream));
-    let [first, second, other] = ["flood", "flood", "other"].map(seat);
+    let quotas = Arc::new(Quotas::default());
+    let quota = |name: &str| QuotaGuard { quotas: quotas.clone(), caller: name.into(), kind: Kind::Stream };
+    let [first, second, other] = ["flood", "flood", "other"].map(quota);
     let (began, second_long) = (Instant::now(), Duration::from_secs(1));
-    let flood = async |seat: &Seat| {
+    let flood = async |quota: &QuotaGuard| {
         for _ in 0..10 {
-            seat.pace(second_long).await;
+            quota.pace(second_long).await;
         }
         began.elapsed()
     };
