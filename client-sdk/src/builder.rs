@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, sync::mpsc, time::Duration}
 
 use fleetcap_agent::link::Link;
 use fleetcap_proto::{
-    Address, CredentialSources, Credentials, LimitName,
+    LimitName,
     bounds::{MAX_CONCURRENT, MAX_POD_NAME_BYTES},
 };
+use fleetcap_transport::{Address, CredentialSources, Credentials};
 use tokio::{runtime, sync::watch};
 
-use crate::{Client, ConfigError, client::Parts, metrics::Metrics, timers::Timers};
+use crate::{Client, ConfigError, client::Shared, metrics::Metrics, timers::Timers};
 
 const DEFAULT_SERVER: &str = "127.0.0.1:7400";
 const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
@@ -26,6 +27,7 @@ pub struct ClientBuilder {
     cancel_linger: Option<Duration>,
     long_hold: Option<Duration>,
     local_caps: BTreeMap<String, u32>,
+    outage_caps: BTreeMap<String, u32>,
 }
 
 impl ClientBuilder {
@@ -85,6 +87,16 @@ impl ClientBuilder {
         self
     }
 
+    /// Lets this client run so many calls on a limit while it has no valid lease, even if it has never reached the
+    /// cluster. By default none.
+    ///
+    /// This gives up part of the guarantee: the vendor can see the cap plus every pod's outage cap. It does not apply
+    /// to a limit that the cluster has said is unknown or forbidden.
+    pub fn outage_cap(mut self, limit: impl Into<String>, max_concurrent: u32) -> Self {
+        self.outage_caps.insert(limit.into(), max_concurrent);
+        self
+    }
+
     /// Starts the client's thread, and returns at once.
     pub fn build(self) -> Result<Client, ConfigError> {
         let from_env =
@@ -117,12 +129,8 @@ impl ClientBuilder {
                 format!("it is {} bytes long; use at most {MAX_POD_NAME_BYTES}", name.len()),
             ));
         }
-        for (limit, cap) in &self.local_caps {
-            limit.parse::<LimitName>().map_err(|problem| error("local_cap", problem))?;
-            if *cap > MAX_CONCURRENT {
-                return Err(error("local_cap", format!("{cap} is too large; use 0 to {MAX_CONCURRENT}")));
-            }
-        }
+        check_caps("local_cap", &self.local_caps)?;
+        check_caps("outage_cap", &self.outage_caps)?;
         let long_hold = self.long_hold.unwrap_or(DEFAULT_LONG_HOLD);
         if long_hold < MIN_LONG_HOLD {
             return Err(error(
@@ -138,11 +146,28 @@ impl ClientBuilder {
             .unzip();
         let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
         let timers = Timers { runtime, cancel_linger };
-        Ok(Client::from_parts(
-            Parts { link: handle, timers, metrics, local_caps: self.local_caps, has_left },
+        Ok(Client::from_shared(
+            Shared {
+                link: handle,
+                timers,
+                metrics,
+                local_caps: self.local_caps,
+                outage_caps: self.outage_caps,
+                has_left,
+            },
             long_hold,
         ))
     }
+}
+
+fn check_caps(setting: &str, caps: &BTreeMap<String, u32>) -> Result<(), ConfigError> {
+    for (limit, cap) in caps {
+        limit.parse::<LimitName>().map_err(|problem| error(setting, problem))?;
+        if *cap > MAX_CONCURRENT {
+            return Err(error(setting, format!("{cap} is too large; use 0 to {MAX_CONCURRENT}")));
+        }
+    }
+    Ok(())
 }
 
 /// The runtime is made and dropped on the new thread, because tokio forbids dropping one inside another.

@@ -6,12 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use fleetcap_agent::pool::Patience;
-use fleetcap_proto::{BadName, SlotName};
+use fleetcap_agent::{
+    admission::Source,
+    pool::{self, Waits},
+};
+use fleetcap_proto::{BadName, Moment, SlotName, v1};
 
-use crate::{Client, Reason, Refusal, limit::Limit, source::SharedSource};
+use crate::{Cap, Client, Reason, Refusal, handle::SharedState, limit::Limit};
 
-const DEFAULT_BORROW_WAIT: Duration = Duration::from_millis(50);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A pod's handle on a limit. It is cheap to clone.
@@ -30,9 +32,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Bulkhead {
     client: Client,
-    pub(crate) limit: Arc<Limit>,
-    pub(crate) source: SharedSource,
-    pub(crate) patience: Patience,
+    limit: Arc<Limit>,
+    pub(crate) state: SharedState,
+    pub(crate) waits: Waits,
     pub(crate) timeout: Option<Duration>,
     pub(crate) deadline: Option<Instant>,
     pub(crate) min_time_left: Duration,
@@ -42,9 +44,9 @@ impl Bulkhead {
     pub(crate) fn new(client: Client, limit: Arc<Limit>) -> Self {
         Self {
             client,
-            source: limit.source.clone(),
+            state: limit.state.clone(),
             limit,
-            patience: Patience { borrow_wait: DEFAULT_BORROW_WAIT, ..Patience::default() },
+            waits: Waits::default(),
             timeout: Some(DEFAULT_TIMEOUT),
             deadline: None,
             min_time_left: Duration::ZERO,
@@ -56,7 +58,7 @@ impl Bulkhead {
     /// If the limit has no such class, they are refused with [`UnknownClass`](Reason::UnknownClass).
     #[must_use]
     pub fn with_class(self, class: impl AsRef<str>) -> Self {
-        let name = SlotName::new(class.as_ref(), &self.source.pool.name().key);
+        let name = SlotName::new(class.as_ref(), self.state.source.pool().map_or("", |pool| &pool.name.key));
         self.with_slot(name)
     }
 
@@ -66,27 +68,29 @@ impl Bulkhead {
     /// of a busy key.
     #[must_use]
     pub fn with_key(self, key: impl AsRef<str>) -> Self {
-        let name = SlotName::new(&self.source.pool.name().class, key.as_ref());
+        let name = SlotName::new(self.state.class(), key.as_ref());
         self.with_slot(name)
     }
 
-    /// How long a call with no local permit waits for the leader to find one. By default 50 ms.
+    /// How long a call with no local permit waits for the leader's answer, before it is refused with
+    /// [`NoAnswer`](Reason::NoAnswer). By default one second. With zero, a call only
+    /// [tries](Self::try_acquire).
     #[must_use]
     pub fn with_borrow_wait(self, borrow_wait: Duration) -> Self {
-        Self { patience: Patience { borrow_wait, ..self.patience }, ..self }
+        Self { waits: Waits { borrow_wait: Some(borrow_wait), ..self.waits }, ..self }
     }
 
     /// Lets a call wait up to `max_wait` when the limit is full, unless `queue_limit` calls of its class and key
     /// are already queued in this pod. They are served in the order in which they came. By default there is no queue.
     #[must_use]
     pub fn with_queue(self, queue_limit: usize, max_wait: Duration) -> Self {
-        Self { patience: Patience { queue_limit, max_wait, ..self.patience }, ..self }
+        Self { waits: Waits { queue_limit, max_wait, ..self.waits }, ..self }
     }
 
     /// Changes only how long a call waits in the queue. Zero means that it does not join it.
     #[must_use]
     pub fn with_max_wait(self, max_wait: Duration) -> Self {
-        Self { patience: Patience { max_wait, ..self.patience }, ..self }
+        Self { waits: Waits { max_wait, ..self.waits }, ..self }
     }
 
     /// How long a call may take once it has its permit. By default 60 s.
@@ -123,39 +127,42 @@ impl Bulkhead {
         self.timeout.into_iter().chain(self.time_left()).min()
     }
 
+    /// Refuses a call that may have met a cap.
+    pub(crate) fn refuse_at(&self, refusal: pool::Refusal, cap: v1::Cap) -> Refusal {
+        let refusal = self.refuse(Reason::of(refusal));
+        Refusal { cap: Cap::of(cap).filter(|_| refusal.reason.is_for_want_of_room()), ..refusal }
+    }
+
     /// Counts it too.
     pub(crate) fn refuse(&self, reason: Reason) -> Refusal {
         let refusal = self.refusal(reason);
-        self.source.metrics.rejected[refusal.reason as usize].inc();
+        self.state.metrics.rejected[refusal.reason as usize].inc();
         refusal
     }
 
     pub(crate) fn refusal(&self, reason: Reason) -> Refusal {
-        Refusal {
-            limit: self.limit.gate().limit().clone(),
-            reason: self.limit.forced_reason().unwrap_or(reason),
-        }
+        // With no lease to come and go, a reason for refusing every call comes before any other.
+        let fixed =
+            self.state.source.pool().is_none().then(|| self.state.source.check(Moment::ZERO).err()).flatten();
+        Refusal { limit: self.state.limit.clone(), reason: fixed.map_or(reason, Reason::of), cap: None }
     }
 
     fn with_slot(self, name: Result<SlotName, BadName>) -> Self {
-        let reason = match name {
-            Ok(_) if self.limit.is_local => return self,
-            Ok(name) => match self.limit.source_for(&name, &self.client.parts().metrics) {
-                Some(source) => return Self { source, ..self },
-                None => Reason::UnknownClass,
-            },
-            Err(BadName::KeyTooLong(_)) => Reason::InvalidKey,
-            Err(_) => Reason::UnknownClass,
+        let invalid = |refusal| SharedState::single(self.state.with_source(Source::Invalid(refusal)));
+        let state = match (name, self.state.source.pool()) {
+            (Ok(name), Some(pool)) => self.limit.state_for(&pool.group, &name, &self.client.shared().metrics),
+            (Ok(_), None) => return self,
+            (Err(BadName::KeyTooLong(_)), _) => invalid(pool::Refusal::InvalidKey),
+            (Err(_), _) => invalid(pool::Refusal::UnknownClass),
         };
-        let limit = Limit::refusing(self.limit.gate().limit(), reason, &self.source);
-        Self { source: limit.source.clone(), limit, ..self }
+        Self { state, ..self }
     }
 }
 
 impl fmt::Debug for Bulkhead {
     /// The key is left out, since it may be a secret.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (limit, class) = (self.limit.gate().limit(), &self.source.pool.name().class);
-        f.debug_struct("Bulkhead").field("limit", limit).field("class", class).finish_non_exhaustive()
+        let (limit, class) = (&self.state.limit, self.state.class());
+        f.debug_struct("Bulkhead").field("limit", limit).field("class", &class).finish_non_exhaustive()
     }
 }

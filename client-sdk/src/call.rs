@@ -57,7 +57,7 @@ impl Call {
 
     fn end(&mut self) -> Option<Permit> {
         let permit = self.permit.take()?;
-        permit.source.metrics.calls[self.outcome as usize].inc();
+        permit.state().metrics.calls[self.outcome as usize].inc();
         self.span.record("outcome", Outcome::NAMES[self.outcome as usize]);
         Some(permit)
     }
@@ -78,7 +78,7 @@ impl Call {
             biased;
             outcome = guarded => outcome,
             () = permit.lost() => Err(Abort::LeaseLost),
-            () = permit.source.timers.sleep_if(time) => Err(Abort::TimedOut),
+            () = permit.state().timers.sleep_if(time) => Err(Abort::TimedOut),
         };
         outcome.map_err(|abort| self.note_abort(abort))
     }
@@ -87,7 +87,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let Some(permit) = self.end() {
-            permit.source.timers.clone().linger(permit);
+            permit.state().timers.clone().linger(permit);
         }
     }
 }
@@ -174,7 +174,8 @@ impl Bulkhead {
     /// Like [`run`](Self::run), for a vendor that keeps working after a disconnect.
     ///
     /// If the call times out, or this is cancelled, the call runs on in the background for up to `at_most`, and
-    /// keeps its permit. A lost lease still cancels it, so set the limit's `grace` to the longest call.
+    /// keeps its permit. A lost lease still cancels it, so set the limit's `grace` to the longest call. A dead
+    /// pod's permits then stay unusable for that long.
     pub async fn run_detached<F>(
         &self,
         at_most: Duration,
@@ -189,7 +190,7 @@ impl Bulkhead {
     }
 
     pub(crate) async fn begin(&self) -> Result<Call, Refusal> {
-        let (limit, class) = (&**self.limit.gate().limit(), &*self.source.pool.name().class);
+        let (limit, class) = (&*self.state.limit, self.state.class());
         let span = tracing::info_span!("fleetcap.call", limit, class, outcome = Empty);
         let permit = self.acquire().instrument(span.clone()).await;
         let permit = permit

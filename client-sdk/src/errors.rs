@@ -2,12 +2,16 @@
 
 use std::{fmt, sync::Arc};
 
+use fleetcap_agent::pool;
+use fleetcap_proto::v1;
+
 /// A call was refused, and so never made.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("limit {limit:?} refused the call ({reason}): {}", reason.explanation())]
+#[error("limit {limit:?} refused the call ({reason}): {}", self.explanation())]
 pub struct Refusal {
     pub(crate) limit: Arc<str>,
     pub(crate) reason: Reason,
+    pub(crate) cap: Option<Cap>,
 }
 
 impl Refusal {
@@ -20,13 +24,89 @@ impl Refusal {
     pub fn limit(&self) -> &str {
         &self.limit
     }
+
+    /// Which cap the call met, for `full`, `queue_full` and `wait_timeout`. It is `None` for other reasons, and when
+    /// no leader has said which.
+    pub fn cap(&self) -> Option<Cap> {
+        self.cap
+    }
+
+    pub(crate) fn explanation(&self) -> String {
+        let full = match self.cap {
+            None | Some(Cap::Limit) => "it is at its cap",
+            Some(Cap::Class) => "the class is at its cap",
+            Some(Cap::Key) => "the key is at its cap",
+            Some(Cap::Pod) => "this pod has no permit free",
+        };
+        let text = match self.reason {
+            Reason::Full => full,
+            Reason::QueueFull => return format!("{full} and the queue is full"),
+            Reason::WaitTimeout if self.cap.is_some() => return format!("no permit came in time; {full}"),
+            Reason::WaitTimeout => "no permit came in time",
+            Reason::NoLease => "the control plane has not been reached in time",
+            Reason::NoAnswer => "the control plane did not answer in time",
+            Reason::UnknownLimit => {
+                "it does not exist; check the name, or create it with `fleetcap limit set`"
+            }
+            Reason::Deadline => "too little of the caller's deadline is left",
+            Reason::UnknownClass => {
+                "it has no such class; check the name, or add it with `fleetcap limit set`"
+            }
+            Reason::InvalidKey => "the key is longer than 256 bytes",
+            Reason::Unauthorized => "the control plane does not accept this client's credentials for it",
+            Reason::ShuttingDown => "the client is shutting down",
+        };
+        text.into()
+    }
+}
+
+/// The cap that a refused call met. It displays as one word, such as `key`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cap {
+    /// The limit's `max_concurrent`, less what is reserved for other classes.
+    Limit,
+    /// The `max` of the call's class.
+    Class,
+    /// The cap of the call's key.
+    Key,
+    /// The pod's `local_cap`. For [`try_acquire`](crate::Bulkhead::try_acquire), also the permits that the pod has.
+    Pod,
+}
+
+impl Cap {
+    /// The word in the `Fleetcap-Cap` header, such as `key`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Limit => "limit",
+            Self::Class => "class",
+            Self::Key => "key",
+            Self::Pod => "pod",
+        }
+    }
+
+    pub(crate) fn of(cap: v1::Cap) -> Option<Self> {
+        match cap {
+            v1::Cap::Unspecified => None,
+            v1::Cap::Limit => Some(Self::Limit),
+            v1::Cap::Class => Some(Self::Class),
+            v1::Cap::Key => Some(Self::Key),
+            v1::Cap::Pod => Some(Self::Pod),
+        }
+    }
+}
+
+impl fmt::Display for Cap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
 }
 
 /// Why a call was refused. It displays as the word used in metrics, such as `no_lease`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reason {
-    /// The limit, the class, the key or the pod is at its cap.
+    /// The limit, the class, the key or the pod is at its cap. [`Refusal::cap`] says which.
     Full,
     /// The limit is at its cap, and so is the bulkhead's queue.
     QueueFull,
@@ -46,10 +126,12 @@ pub enum Reason {
     Unauthorized,
     /// The client is shutting down.
     ShuttingDown,
+    /// The pod has a lease, but no leader answered its borrow in time. The limit may have had room.
+    NoAnswer,
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -60,6 +142,7 @@ impl Reason {
         Self::InvalidKey,
         Self::Unauthorized,
         Self::ShuttingDown,
+        Self::NoAnswer,
     ];
 
     /// The word used in metrics, such as `no_lease`.
@@ -75,34 +158,29 @@ impl Reason {
             Self::InvalidKey => "invalid_key",
             Self::Unauthorized => "unauthorized",
             Self::ShuttingDown => "shutting_down",
+            Self::NoAnswer => "no_answer",
         }
     }
 
-    pub(crate) fn of(refusal: fleetcap_agent::pool::Refusal) -> Self {
-        use fleetcap_agent::pool::Refusal::*;
+    pub(crate) fn of(refusal: pool::Refusal) -> Self {
+        use pool::Refusal::*;
         match refusal {
             Full => Self::Full,
+            QueueFull => Self::QueueFull,
+            WaitTimeout => Self::WaitTimeout,
+            Deadline => Self::Deadline,
             NoLease => Self::NoLease,
             UnknownLimit => Self::UnknownLimit,
             UnknownClass => Self::UnknownClass,
+            InvalidKey => Self::InvalidKey,
             Unauthorized => Self::Unauthorized,
             ShuttingDown => Self::ShuttingDown,
+            NoAnswer => Self::NoAnswer,
         }
     }
 
-    pub(crate) fn explanation(self) -> &'static str {
-        match self {
-            Self::Full => "it is at its cap",
-            Self::QueueFull => "it is at its cap and the queue is full",
-            Self::WaitTimeout => "no permit came in time",
-            Self::NoLease => "the control plane has not been reached in time",
-            Self::UnknownLimit => "it does not exist; check the name, or create it with `fleetcap limit set`",
-            Self::Deadline => "too little of the caller's deadline is left",
-            Self::UnknownClass => "it has no such class; check the name, or add it with `fleetcap limit set`",
-            Self::InvalidKey => "the key is longer than 256 bytes",
-            Self::Unauthorized => "the control plane does not accept this client's credentials for it",
-            Self::ShuttingDown => "the client is shutting down",
-        }
+    pub(crate) fn is_for_want_of_room(self) -> bool {
+        matches!(self, Self::Full | Self::QueueFull | Self::WaitTimeout)
     }
 }
 

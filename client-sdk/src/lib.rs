@@ -20,17 +20,17 @@
 //! blocked runtime cannot cost it a lease. It logs through `tracing`.
 #![warn(missing_docs)]
 
-mod admission;
+mod acquire;
 mod builder;
 mod bulkhead;
 mod call;
 mod client;
 mod errors;
+mod handle;
 pub mod layer;
 mod limit;
 mod metrics;
 mod permit;
-mod source;
 pub mod testing;
 mod thread_pool;
 mod timers;
@@ -38,7 +38,7 @@ mod timers;
 pub use builder::ClientBuilder;
 pub use bulkhead::Bulkhead;
 pub use client::Client;
-pub use errors::{Abort, ConfigError, Reason, Refusal, RunError};
+pub use errors::{Abort, Cap, ConfigError, Reason, Refusal, RunError};
 pub use permit::Permit;
 pub use thread_pool::ThreadPool;
 

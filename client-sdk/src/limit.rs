@@ -1,103 +1,101 @@
 //! What a client keeps for one limit.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use fleetcap_agent::pool::{Gate, Pool, Standing};
-use fleetcap_proto::{Moment, SlotName, bounds::MAX_CLASS_NAMES};
+use fleetcap_agent::{
+    admission::Source,
+    pool::{LeaseStatus, PoolGroup},
+};
+use fleetcap_proto::{SlotName, bounds::MAX_CLASS_NAMES};
+use parking_lot::Mutex;
 
 use crate::{
-    Reason,
-    metrics::Metrics,
-    source::{SharedSource, Source},
+    handle::{HandleState, SharedState},
+    metrics::{LeaseReading, LimitReading, Metrics},
 };
 
 pub struct Limit {
     /// For calls with no class and no key.
-    pub source: SharedSource,
-    /// It has no lease behind it, so there is nobody to borrow from, and classes and keys mean nothing.
-    pub is_local: bool,
-    classes: Mutex<BTreeMap<Arc<str>, SharedSource>>,
-    /// A place in [`Reason::ALL`], which stands in for the pool's own reasons.
-    forced_reason: AtomicUsize,
-}
-
-/// A pool with so many permits of its own.
-pub fn local_pool(limit: &str, permits: u32) -> Arc<Pool> {
-    let pool = Gate::new(limit, |_| true).pool(&SlotName::default());
-    pool.gate().set_lost_at(Moment::NEVER);
-    pool.gate().set_standing(Standing::Leased, Moment::NEVER);
-    pool.keep_quiet(Moment::NEVER);
-    pool.show_permits(permits);
-    pool.allow(permits);
-    pool
+    pub state: SharedState,
+    /// Those that have metrics of their own.
+    classes: Mutex<BTreeMap<Arc<str>, SharedState>>,
 }
 
 impl Limit {
-    pub fn new(source: SharedSource, is_local: bool) -> Arc<Self> {
-        Arc::new(Self {
-            source,
-            is_local,
-            classes: Mutex::default(),
-            forced_reason: AtomicUsize::new(usize::MAX),
-        })
+    pub fn new(state: SharedState) -> Arc<Self> {
+        Arc::new(Self { state, classes: Mutex::default() })
     }
 
-    /// One that refuses every call, and counts that in the metrics of `like`.
-    pub fn refusing(name: &str, reason: Reason, like: &Source) -> Arc<Self> {
-        let limit = Self::new(
-            SharedSource::single(Source { pool: local_pool(name, 0), local_cap: None, ..like.clone() }),
-            true,
-        );
-        limit.force(Some(reason));
-        limit
-    }
-
-    pub fn gate(&self) -> &Arc<Gate> {
-        self.source.pool.gate()
-    }
-
-    /// Only for a local limit.
-    pub fn force(&self, reason: Option<Reason>) {
-        self.forced_reason.store(reason.map_or(usize::MAX, |reason| reason as usize), Relaxed);
-        match reason {
-            // Any standing that nobody waits out would do.
-            Some(_) => self.gate().set_standing(Standing::ShuttingDown, Moment::ZERO),
-            None => self.gate().set_standing(Standing::Leased, Moment::NEVER),
-        }
-    }
-
-    pub fn forced_reason(&self) -> Option<Reason> {
-        Reason::ALL.get(self.forced_reason.load(Relaxed)).copied()
-    }
-
-    /// `None` if the client has used too many class names on this limit.
-    pub fn source_for(&self, name: &SlotName, metrics: &Metrics) -> Option<SharedSource> {
+    /// `group` is this limit's.
+    pub fn state_for(&self, group: &Arc<PoolGroup>, name: &SlotName, metrics: &Metrics) -> SharedState {
         let of_class =
-            if name.class.is_empty() { self.source.clone() } else { self.class(&name.class, metrics)? };
-        Some(match name.has_key() {
-            true => SharedSource::single(Source { pool: self.gate().pool(name), ..(*of_class).clone() }),
-            false => of_class,
-        })
+            if name.class.is_empty() { Some(self.state.clone()) } else { self.class(group, name, metrics) };
+        match of_class {
+            Some(of_class) if !name.has_key() => of_class,
+            _ => SharedState::single(of_class.as_ref().unwrap_or(&self.state).with_pool(group.pool(name))),
+        }
     }
 
-    fn class(&self, class: &Arc<str>, metrics: &Metrics) -> Option<SharedSource> {
-        let mut classes = self.classes.lock().unwrap_or_else(PoisonError::into_inner);
-        if !classes.contains_key(class) && classes.len() < MAX_CLASS_NAMES {
-            let pool = self.gate().pool(&SlotName { class: class.clone(), key: Arc::default() });
-            // So that the class's first call finds a permit.
-            pool.ring();
-            let metrics = metrics.for_class(self.gate().limit(), class);
-            classes.insert(
-                class.clone(),
-                SharedSource::new(&Source { pool, metrics, ..(*self.source).clone() }),
-            );
+    pub fn is_starting(&self) -> bool {
+        self.state.source.pool().is_some_and(|pool| pool.group.guard.status() == LeaseStatus::Starting)
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.state.source.pool().is_some_and(|pool| pool.group.pools().iter().any(|it| it.running() > 0))
+    }
+
+    pub fn reading(&self) -> LimitReading<'_> {
+        let mut by_class = match &self.state.source {
+            Source::Leased { pool, .. } => pool.group.totals(|class| self.has_label(class)),
+            Source::Local(cap) => [(Arc::default(), cap.totals())].into(),
+            Source::Invalid(_) => BTreeMap::new(),
+        };
+        let local_cap = self.state.source.local_cap().map(|cap| {
+            by_class.entry(Arc::default()).or_default().add_waiters(cap.semaphore.waiting());
+            cap.semaphore.allowed()
+        });
+        let lease = self.state.source.pool().map(|pool| LeaseReading::of(&pool.group));
+        LimitReading { name: &self.state.limit, local_cap, lease, by_class }
+    }
+
+    /// By class: the permits that have been held since before this was last called, and were not counted then.
+    pub fn count_long_holds(&self) -> BTreeMap<Arc<str>, u64> {
+        let mut by_class = BTreeMap::<_, u64>::new();
+        let mut add = |class, permits| *by_class.entry(class).or_default() += u64::from(permits);
+        match &self.state.source {
+            Source::Leased { pool, .. } => {
+                for pool in pool.group.pools() {
+                    let class = Some(pool.name.class.clone()).filter(|class| self.has_label(class));
+                    add(class.unwrap_or_default(), pool.semaphore.count_long_holds());
+                }
+            }
+            Source::Local(cap) => add(Arc::default(), cap.semaphore.count_long_holds()),
+            Source::Invalid(_) => {}
         }
-        classes.get(class).cloned()
+        by_class
+    }
+
+    fn has_label(&self, class: &str) -> bool {
+        self.classes.lock().contains_key(class)
+    }
+
+    /// `None` if it has no metrics of its own, and nothing is kept for it. Class names may come from callers, so past
+    /// the first few a name must have been given a permit.
+    fn class(&self, group: &Arc<PoolGroup>, name: &SlotName, metrics: &Metrics) -> Option<SharedState> {
+        let (mut classes, class) = (self.classes.lock(), &name.class);
+        if classes.contains_key(class) {
+            return classes.get(class).cloned();
+        }
+        let asked = group.pool(name);
+        let is_real = asked.admitted() > 0 && !group.observing.is_on();
+        if classes.len() >= if is_real { 2 * MAX_CLASS_NAMES } else { MAX_CLASS_NAMES } {
+            return None;
+        }
+        let pool = group.pool(&SlotName { class: class.clone(), key: Arc::default() });
+        // So that the class's first call finds a permit.
+        pool.notify();
+        let state =
+            HandleState { metrics: metrics.for_class(&group.limit, class), ..self.state.with_pool(pool) };
+        Some(classes.entry(class.clone()).or_insert(SharedState::new(&state)).clone())
     }
 }

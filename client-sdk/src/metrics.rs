@@ -1,14 +1,21 @@
 //! A client's Prometheus metrics.
 
-use std::sync::{Arc, Mutex, PoisonError};
-
-use fleetcap_agent::clock::{Clock, SystemClock};
-use prometheus::{
-    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
-    core::Collector,
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
 };
 
-use crate::{Reason, call::Outcome, limit::Limit};
+use fleetcap_agent::{
+    clock::{Clock, SystemClock},
+    pool::{LeaseStatus, PoolGroup, Totals},
+};
+use parking_lot::Mutex;
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+    core::{Collector, MetricVec, MetricVecBuilder},
+};
+
+use crate::{Reason, call::Outcome};
 
 const LABELS: &[&str] = &["limit", "class"];
 const WAIT_BUCKETS: &[f64] = &[0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 1.0, 5.0];
@@ -23,6 +30,9 @@ pub struct Metrics {
     queued: GaugeVec,
     oldest_wait: GaugeVec,
     local_cap: GaugeVec,
+    outage_cap: GaugeVec,
+    unleased_calls: GaugeVec,
+    lease_state: GaugeVec,
     admitted: IntCounterVec,
     would_reject: IntCounterVec,
     rejected: IntCounterVec,
@@ -39,6 +49,39 @@ pub struct ClassMetrics {
     pub long_holds: IntCounter,
     pub wait: Histogram,
     pub hold: Histogram,
+}
+
+/// What one limit's pools have now.
+pub struct LimitReading<'a> {
+    pub name: &'a str,
+    pub local_cap: Option<u32>,
+    pub lease: Option<LeaseReading>,
+    pub by_class: BTreeMap<Arc<str>, Totals>,
+}
+
+pub struct LeaseReading {
+    pub state: &'static str,
+    pub outage_cap: u32,
+    pub unleased_calls: u64,
+}
+
+impl LeaseReading {
+    const STATES: [&str; 7] =
+        ["starting", "valid", "holding", "none", "unknown_limit", "unauthorized", "shutting_down"];
+
+    pub fn of(group: &PoolGroup) -> Self {
+        let (guard, now) = (&group.guard, SystemClock.now());
+        let state = match guard.status() {
+            LeaseStatus::Starting => "starting",
+            LeaseStatus::Leased if now < guard.valid_until() => "valid",
+            LeaseStatus::Leased if guard.check(now).is_ok() => "holding",
+            LeaseStatus::Leased | LeaseStatus::NoLease => "none",
+            LeaseStatus::UnknownLimit => "unknown_limit",
+            LeaseStatus::Unauthorized => "unauthorized",
+            LeaseStatus::ShuttingDown => "shutting_down",
+        };
+        Self { state, outage_cap: group.outage.calls(), unleased_calls: group.unleased_calls(now) }
+    }
 }
 
 impl Metrics {
@@ -60,6 +103,15 @@ impl Metrics {
             queued: gauge("fleetcap_queued", "Callers waiting for a permit.")?,
             oldest_wait: gauge("fleetcap_oldest_wait_seconds", "How long the first of them has waited.")?,
             local_cap: gauge("fleetcap_local_cap", "This pod's own cap on the limit.")?,
+            outage_cap: gauge("fleetcap_outage_cap", "Calls that this pod may run with no valid lease.")?,
+            unleased_calls: gauge("fleetcap_unleased_calls", "Calls running with no valid lease's permit.")?,
+            lease_state: register(
+                &registry,
+                GaugeVec::new(
+                    Opts::new("fleetcap_lease_state", "1 for the state that the lease is in."),
+                    &["limit", "state"],
+                ),
+            )?,
             admitted: counter("fleetcap_admitted_total", "Calls let through.", &[])?,
             would_reject: counter(
                 "fleetcap_would_reject_total",
@@ -86,13 +138,33 @@ impl Metrics {
         })
     }
 
-    pub fn encode(&self, limits: &[Arc<Limit>]) -> String {
-        let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
-        for limit in limits {
-            let (name, mut by_class) = (&**limit.gate().limit(), limit.gate().totals());
-            if let Some(local_cap) = &limit.source.local_cap {
-                self.local_cap.with_label_values(&[name, ""]).set(local_cap.permits().into());
-                by_class.entry(Arc::default()).or_default().add_waiters(local_cap);
+    /// Removes every series of a limit.
+    pub fn forget(&self, limit: &str) {
+        let _scrapes_wait = self.registry.lock();
+        let Self { permits, in_flight, queued, oldest_wait, local_cap, outage_cap, unleased_calls, .. } =
+            self;
+        [permits, in_flight, queued, oldest_wait, local_cap, outage_cap, unleased_calls, &self.lease_state]
+            .into_iter()
+            .for_each(|gauges| remove_series(gauges, limit));
+        [&self.admitted, &self.would_reject, &self.rejected, &self.calls, &self.long_holds]
+            .into_iter()
+            .for_each(|counters| remove_series(counters, limit));
+        [&self.wait, &self.hold].into_iter().for_each(|histograms| remove_series(histograms, limit));
+    }
+
+    /// The readings are taken under the lock, so that no counter is set from an older one.
+    pub fn encode<'a>(&self, readings: impl Iterator<Item = LimitReading<'a>>) -> String {
+        let registry = self.registry.lock();
+        for LimitReading { name, local_cap, lease, by_class } in readings {
+            if let Some(cap) = local_cap {
+                self.local_cap.with_label_values(&[name, ""]).set(cap.into());
+            }
+            if let Some(LeaseReading { state, outage_cap, unleased_calls }) = lease {
+                self.outage_cap.with_label_values(&[name, ""]).set(outage_cap.into());
+                self.unleased_calls.with_label_values(&[name, ""]).set(unleased_calls as f64);
+                for each in LeaseReading::STATES {
+                    self.lease_state.with_label_values(&[name, each]).set((each == state).into());
+                }
             }
             for (class, totals) in by_class {
                 let labels = &[name, &class];
@@ -114,6 +186,16 @@ impl Metrics {
             .encode_to_string(&registry.gather())
             .unwrap_or_default()
             .replace("{class=\"\",", "{")
+    }
+}
+
+fn remove_series<T: MetricVecBuilder>(all: &MetricVec<T>, limit: &str) {
+    for series in all.collect().iter().flat_map(|family| family.get_metric()) {
+        let labels: HashMap<_, _> = series.get_label().iter().map(|it| (it.name(), it.value())).collect();
+        if labels.get("limit") == Some(&limit) {
+            // It fails only if the series is already gone.
+            let _ = all.remove(&labels);
+        }
     }
 }
 

@@ -1,13 +1,15 @@
 //! The right to have one call in flight.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use fleetcap_agent::{
-    clock::SystemClock,
-    pool::{Gate, Generation, Pool, Ticket},
+    admission::Tickets,
+    clock::{Clock, SystemClock},
+    pool::CallId,
 };
+use fleetcap_proto::Moment;
 
-use crate::source::Source;
+use crate::handle::{HandleState, pass_on};
 
 /// The right to have one call in flight. Dropping it gives it back.
 ///
@@ -15,75 +17,105 @@ use crate::source::Source;
 /// [`Bulkhead::run`](crate::Bulkhead::run) does that for you.
 #[must_use = "the permit is given back when it is dropped"]
 pub struct Permit {
-    pub(crate) source: Arc<Source>,
-    ticket: Ticket,
-    /// Dropped after the permit is released, so that whoever gets it next finds that permit idle.
-    pub(crate) seat: Option<Seat>,
-}
-
-/// A place under a local cap.
-pub(crate) struct Seat {
-    pub pool: Arc<Pool>,
-    pub ticket: Ticket,
+    /// Taken when it is dropped.
+    held: Option<(Arc<HandleState>, Tickets)>,
 }
 
 /// Tells when a permit is lost, without holding it.
-pub(crate) struct LossSignal(Arc<Gate>, Generation);
+pub(crate) struct LossWatch(Arc<HandleState>, CallId);
 
 impl Permit {
     #[inline]
-    pub(crate) fn new(source: Arc<Source>, ticket: Ticket) -> Self {
-        Self { source, ticket, seat: None }
+    pub(crate) fn new(state: Arc<HandleState>, tickets: Tickets) -> Self {
+        Self { held: Some((state, tickets)) }
     }
 
-    pub(crate) fn loss_signal(&self) -> LossSignal {
-        LossSignal(self.source.pool.gate().clone(), self.ticket.generation())
+    pub(crate) fn state(&self) -> &Arc<HandleState> {
+        &self.held().0
+    }
+
+    fn call_id(&self) -> CallId {
+        self.held().1.call_id()
+    }
+
+    fn held(&self) -> &(Arc<HandleState>, Tickets) {
+        self.held.as_ref().expect("it has not been dropped")
+    }
+
+    pub(crate) fn watch_loss(&self) -> LossWatch {
+        LossWatch(self.state().clone(), self.call_id())
     }
 
     /// Whether the call must end now, because its permit is about to go to another pod.
     pub fn is_lost(&self) -> bool {
-        self.source.pool.is_lost(&self.ticket, &SystemClock)
+        self.state().source.is_lost(self.call_id(), &SystemClock)
     }
 
     /// Completes when the permit [is lost](Self::is_lost). Cancelling it has no effect.
     pub async fn lost(&self) {
-        self.loss_signal().lost().await;
+        self.watch_loss().lost().await;
+    }
+
+    /// Completes when a caller in another pod needs a permit and none is free. Wait for it while the permit is put to
+    /// no use, as by an idle connection in a pool, and then drop the permit. Nothing happens if you keep it.
+    ///
+    /// The leader hears of the offer within a second. It is withdrawn when this completes or is cancelled.
+    ///
+    /// ```
+    /// # async fn example(permit: fleetcap_sdk::Permit, checked_out: impl Future) {
+    /// tokio::select! {
+    ///     _ = checked_out => { /* use the connection */ }
+    ///     () = permit.wanted() => { /* close the connection, and then drop the permit */ }
+    /// }
+    /// # }
+    /// ```
+    pub async fn wanted(&self) {
+        self.state().source.until_wanted().await;
+    }
+
+    /// How long until a call that needs `notice` to stop should be warned, unless the lease is renewed first.
+    /// Internal to fleetcap.
+    #[doc(hidden)]
+    pub fn time_to_warning(&self, notice: Duration) -> Duration {
+        let warn_at =
+            self.state().source.pool().map_or(Moment::NEVER, |pool| pool.group.guard.warn_at(notice));
+        warn_at.since(SystemClock.now())
     }
 }
 
-impl LossSignal {
+impl LossWatch {
     pub fn is_lost(&self) -> bool {
-        self.0.is_lost(self.1, &SystemClock)
+        self.0.source.is_lost(self.1, &SystemClock)
     }
 
     pub async fn lost(&self) {
-        loop {
-            let changed = self.0.changed();
-            if self.is_lost() {
-                return;
-            }
-            changed.await;
+        while let Some(raised) = self.0.source.loss().map(|loss| loss.raised())
+            && !self.is_lost()
+        {
+            raised.await;
         }
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.pool.release(&self.ticket, &SystemClock);
     }
 }
 
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        if let Some(held) = self.source.pool.release(&self.ticket, &SystemClock) {
-            self.source.metrics.hold.observe(held.as_secs_f64());
+        if let Some((state, tickets)) = self.held.take() {
+            if let Some(length) = state.source.release(tickets, &SystemClock) {
+                note_length(&state, length);
+            }
+            pass_on(state);
         }
     }
 }
 
+#[cold]
+fn note_length(state: &HandleState, length: Duration) {
+    state.metrics.hold.observe(length.as_secs_f64());
+}
+
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Permit").field("limit", self.source.pool.gate().limit()).finish_non_exhaustive()
+        f.debug_struct("Permit").field("limit", &self.state().limit).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,10 @@
 //! For testing an application's refusal and lease-loss paths with no cluster.
 
+use fleetcap_agent::{
+    admission::Source,
+    pool::{LocalCap, Refusal},
+};
+
 use crate::{Bulkhead, Client, Reason};
 
 /// A limit that a test controls. Its bulkheads are real ones: only the control plane is missing.
@@ -46,28 +51,34 @@ impl FakeLimit {
 
     /// How many permits are held.
     pub fn in_flight(&self) -> u32 {
-        self.bulkhead.source.pool.in_flight()
+        self.cap().semaphore.in_flight()
     }
 
     /// Running calls finish, and a raise wakes waiters.
     pub fn set_max_concurrent(&self, max_concurrent: u32) {
-        self.bulkhead.source.pool.show_permits(max_concurrent);
-        self.bulkhead.source.pool.allow(max_concurrent);
+        self.cap().semaphore.allow(max_concurrent);
     }
 
     /// Refuses every new or waiting call, until [`recover`](Self::recover).
     pub fn refuse_with(&self, reason: Reason) {
-        self.bulkhead.limit.force(Some(reason));
+        self.cap().refuse_with(Refusal::ALL.into_iter().find(|refusal| Reason::of(*refusal) == reason));
     }
 
     /// Ends running calls as a lost lease does, and refuses new ones with [`Reason::NoLease`].
     pub fn lose_lease(&self) {
         self.refuse_with(Reason::NoLease);
-        self.bulkhead.limit.gate().lose_calls();
+        self.cap().loss.lose_calls();
     }
 
     /// Admits calls again.
     pub fn recover(&self) {
-        self.bulkhead.limit.force(None);
+        self.cap().refuse_with(None);
+    }
+
+    fn cap(&self) -> &LocalCap {
+        let Source::Local(cap) = &self.bulkhead.state.source else {
+            unreachable!("its client is a local one")
+        };
+        cap
     }
 }

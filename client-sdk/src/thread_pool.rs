@@ -3,18 +3,18 @@
 use std::{
     fmt,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{Arc, mpsc},
 };
 
 use fleetcap_agent::{
+    admission::{Source, Tickets},
     clock::{Clock, SystemClock},
-    pool::Pool,
+    pool::LocalCap,
 };
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::{
-    Abort, Bulkhead, ConfigError, Permit, Reason, RunError, builder::error, limit::local_pool, permit::Seat,
-};
+use crate::{Abort, Bulkhead, ConfigError, Permit, RunError, builder::error};
 
 const MAX_THREADS: u32 = 10_000;
 
@@ -23,8 +23,8 @@ type Job = Box<dyn FnOnce() + Send>;
 /// Runs blocking closures on a fixed number of threads, each under a permit. It is cheap to clone.
 ///
 /// A caller that times out walks away, and the closure keeps its thread and its permit until it really returns.
-/// Nothing can cancel a closure, so set the limit's `grace` to the longest one, or have it check
-/// [`Permit::is_lost`].
+/// Nothing can cancel a closure, so have it check [`Permit::is_lost`], or set the limit's `grace` to the longest one.
+/// A dead pod's permits then stay unusable for that long.
 ///
 /// ```
 /// # let client = fleetcap_sdk::Client::builder().local_cap("mainframe", 4).build_local()?;
@@ -36,8 +36,20 @@ type Job = Box<dyn FnOnce() + Send>;
 pub struct ThreadPool {
     bulkhead: Bulkhead,
     /// One permit for each thread, so a job never waits in the channel.
-    seats: Arc<Pool>,
+    threads: Source,
     jobs: mpsc::Sender<Job>,
+}
+
+/// Free again when it is dropped.
+struct ReservedThread {
+    source: Source,
+    tickets: Option<Tickets>,
+}
+
+impl Drop for ReservedThread {
+    fn drop(&mut self) {
+        self.tickets.take().map(|tickets| self.source.release(tickets, &SystemClock));
+    }
 }
 
 impl Bulkhead {
@@ -47,17 +59,21 @@ impl Bulkhead {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(error("threads", format!("{threads} is not allowed; use 1 to {MAX_THREADS}")));
         }
-        let (limit, (jobs, queue)) = (self.limit.gate().limit(), mpsc::channel::<Job>());
+        let (jobs, queue) = mpsc::channel::<Job>();
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..threads {
             let queue = queue.clone();
-            let next = move || queue.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+            let next = move || queue.lock().recv().ok();
             let thread = std::thread::Builder::new().name("fleetcap-pool".into());
             thread
                 .spawn(|| std::iter::from_fn(next).for_each(|job| job()))
                 .map_err(|problem| error("threads", problem))?;
         }
-        Ok(ThreadPool { bulkhead: self.clone(), seats: local_pool(limit, threads), jobs })
+        Ok(ThreadPool {
+            bulkhead: self.clone(),
+            threads: Source::Local(Arc::new(LocalCap::new(threads))),
+            jobs,
+        })
     }
 }
 
@@ -76,17 +92,14 @@ impl ThreadPool {
         work: impl FnOnce(&Permit) -> T + Send + 'static,
     ) -> Result<T, RunError> {
         let (bulkhead, began) = (&self.bulkhead, SystemClock.now());
-        let ticket = tokio::select! {
-            biased;
-            ticket = bulkhead.wait_in(&self.seats, began, false) => ticket,
-            () = bulkhead.source.timers.sleep_if(bulkhead.time_to_spare()) => Err(Reason::Deadline),
+        let thread = ReservedThread {
+            tickets: Some(bulkhead.admit(&self.threads).await?),
+            source: self.threads.clone(),
         };
-        let seat =
-            Seat { ticket: ticket.map_err(|reason| bulkhead.refuse(reason))?, pool: self.seats.clone() };
-        let max_wait = bulkhead.patience.max_wait.saturating_sub(SystemClock.now().since(began));
+        let max_wait = bulkhead.waits.max_wait.saturating_sub(SystemClock.now().since(began));
         let mut call = bulkhead.clone().with_max_wait(max_wait).begin().await?;
 
-        let (loss, (reply, mut replied)) = (call.permit().loss_signal(), oneshot::channel());
+        let (loss, (reply, mut replied)) = (call.permit().watch_loss(), oneshot::channel());
         let (give_up, mut given_up) = oneshot::channel();
         let dispatcher = tracing::dispatcher::get_default(Clone::clone);
         let job = move || {
@@ -99,7 +112,7 @@ impl ThreadPool {
                 catch_unwind(AssertUnwindSafe(|| tracing::dispatcher::with_default(&dispatcher, in_span)));
             given_up.try_recv().into_iter().for_each(|abort| _ = call.note_abort(abort));
             // Before the reply, so that the caller's next call finds both free.
-            drop((output.is_ok().then(|| call.complete()), seat));
+            drop((output.is_ok().then(|| call.complete()), thread));
             drop(reply.send(output));
         };
         // The threads outlive every sender.
@@ -109,7 +122,7 @@ impl ThreadPool {
             biased;
             Ok(output) = &mut replied => return Ok(output.unwrap_or_else(|panic| resume_unwind(panic))),
             () = loss.lost() => Abort::LeaseLost,
-            () = bulkhead.source.timers.sleep_if(bulkhead.time_to_run()) => Abort::TimedOut,
+            () = bulkhead.state.timers.sleep_if(bulkhead.time_to_run()) => Abort::TimedOut,
         };
         let _ = give_up.send(abort);
         Err(abort.into())

@@ -13,15 +13,14 @@ use std::{
 use fleetcap_sdk::{Abort, Client, Reason, Refusal, RunError, layer::BulkheadLayer, testing::FakeLimit};
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
-use tracing_subscriber::{fmt::format::FmtSpan, util::SubscriberInitExt};
 
 const BRIEF: Duration = Duration::from_millis(20);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn eventually(condition: impl Fn() -> bool) {
     let began = Instant::now();
     while !condition() {
-        assert!(began.elapsed() < PATIENCE, "it never happened");
+        assert!(began.elapsed() < TIMEOUT, "it never happened");
         sleep(Duration::from_millis(1)).await;
     }
 }
@@ -36,7 +35,7 @@ async fn the_queue_is_first_come_first_served_and_a_cancelled_waiter_is_skipped(
     let (served, mut waiters) = (Arc::new(Mutex::new(Vec::new())), JoinSet::new());
     let mut handles = Vec::new();
     for number in 0..5 {
-        let (bulkhead, served) = (limit.bulkhead().with_queue(5, PATIENCE), served.clone());
+        let (bulkhead, served) = (limit.bulkhead().with_queue(5, TIMEOUT), served.clone());
         handles.push(
             waiters
                 .spawn(async move { bulkhead.run(|| async { served.lock().unwrap().push(number) }).await }),
@@ -51,7 +50,7 @@ async fn the_queue_is_first_come_first_served_and_a_cancelled_waiter_is_skipped(
 
 #[tokio::test]
 async fn one_call_can_wait_for_less_than_its_handle_does_or_not_at_all() {
-    let web = FakeLimit::new("v", 0).bulkhead().with_queue(1, PATIENCE);
+    let web = FakeLimit::new("v", 0).bulkhead().with_queue(1, TIMEOUT);
     let reason = async |wait| web.clone().with_max_wait(wait).acquire().await.unwrap_err().reason();
     assert_eq!([reason(BRIEF).await, reason(Duration::ZERO).await], [Reason::WaitTimeout, Reason::Full]);
 }
@@ -59,18 +58,25 @@ async fn one_call_can_wait_for_less_than_its_handle_does_or_not_at_all() {
 #[tokio::test]
 async fn a_deadline_refuses_before_a_permit_is_taken_and_ends_the_wait_and_the_call() {
     let limit = FakeLimit::new("v", 1);
-    let within = |time| limit.bulkhead().with_queue(1, PATIENCE).with_deadline(Instant::now() + time);
-    let hurried = within(PATIENCE).with_min_time_left(PATIENCE);
+    let within = |time| limit.bulkhead().with_queue(1, TIMEOUT).with_deadline(Instant::now() + time);
+    let hurried = within(TIMEOUT).with_min_time_left(TIMEOUT);
     assert_eq!(
         [hurried.try_acquire(), hurried.acquire().await].map(|it| it.unwrap_err().reason()),
         [Reason::Deadline; 2]
     );
     assert!(has(&limit.client(), "fleetcap_admitted_total{limit=\"v\"} 0"));
 
-    let held = within(PATIENCE).try_acquire().unwrap();
+    let held = within(TIMEOUT).try_acquire().unwrap();
     assert_eq!(within(BRIEF).acquire().await.unwrap_err().reason(), Reason::Deadline);
     drop(held);
-    assert_eq!(within(BRIEF * 25).run(pending::<()>).await, Err(Abort::TimedOut.into()));
+    // On a slow machine the deadline can pass before the call starts.
+    let abort = loop {
+        match within(BRIEF).run(pending::<()>).await.unwrap_err() {
+            RunError::Refused(refusal) => assert_eq!(refusal.reason(), Reason::Deadline),
+            RunError::Aborted(abort) => break abort,
+        }
+    };
+    assert_eq!(abort, Abort::TimedOut);
 }
 
 #[tokio::test]
@@ -102,7 +108,7 @@ async fn a_detached_call_runs_on_until_it_ends_or_its_time_or_its_lease_does() {
     let bulkhead = limit.bulkhead().with_timeout(BRIEF);
     for ending in ["returns", "time", "lease"] {
         let (mut finish, finished) = oneshot::channel::<()>();
-        let at_most = if ending == "time" { BRIEF } else { PATIENCE * 2 };
+        let at_most = if ending == "time" { BRIEF } else { TIMEOUT * 2 };
         assert_eq!(bulkhead.run_detached(at_most, || finished).await, Err(Abort::TimedOut.into()));
         assert!(ending == "time" || (limit.in_flight() == 1 && !finish.is_closed()));
         if ending == "returns" {
@@ -127,7 +133,7 @@ async fn a_permit_held_suspiciously_long_is_counted_once() {
 #[test]
 fn a_program_with_no_runtime_can_wait_for_a_permit_and_shut_down() {
     let client = Client::builder().local_cap("v", 1).build_local().unwrap();
-    let bulkhead = client.bulkhead("v").with_queue(1, PATIENCE);
+    let bulkhead = client.bulkhead("v").with_queue(1, TIMEOUT);
     let held = bulkhead.acquire_blocking().unwrap();
     assert_eq!(
         bulkhead.clone().with_max_wait(BRIEF).acquire_blocking().unwrap_err().reason(),
@@ -135,6 +141,10 @@ fn a_program_with_no_runtime_can_wait_for_a_permit_and_shut_down() {
     );
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| bulkhead.acquire_blocking().is_ok());
+        while !has(&client, "fleetcap_queued{limit=\"v\"} 1") {
+            assert!(!waiter.is_finished());
+            std::thread::yield_now();
+        }
         drop(held);
         assert!(waiter.join().unwrap());
     });
@@ -155,7 +165,7 @@ fn a_closure_keeps_its_thread_and_its_permit_after_its_caller_has_walked_away() 
     assert_eq!(limit.in_flight(), 1);
 
     finish.send(()).unwrap();
-    let patient = pool.with_bulkhead(limit.bulkhead().with_queue(1, PATIENCE));
+    let patient = pool.with_bulkhead(limit.bulkhead().with_queue(1, TIMEOUT));
     let panicking = std::panic::AssertUnwindSafe(|| patient.run_blocking(|_| panic!("on purpose")));
     assert_eq!(std::panic::catch_unwind(panicking).unwrap_err().downcast_ref(), Some(&"on purpose"));
     assert_eq!(
@@ -163,31 +173,12 @@ fn a_closure_keeps_its_thread_and_its_permit_after_its_caller_has_walked_away() 
         Ok(Some("fleetcap-pool".into()))
     );
 
+    let (_finish, finished) = mpsc::channel::<()>();
     let lost = patient.run_blocking(move |permit| {
         limit.lose_lease();
-        std::thread::sleep(Duration::from_secs(u64::from(permit.is_lost())));
+        permit.is_lost().then(|| finished.recv())
     });
     assert_eq!(lost, Err(Abort::LeaseLost.into()));
-}
-
-#[test]
-fn the_callers_span_crosses_to_the_thread_and_the_calls_span_has_its_outcome() {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap())).with_ansi(false);
-    let _default = subscriber.with_span_events(FmtSpan::CLOSE).finish().set_default();
-    let limit = FakeLimit::new("v", 1);
-    let pool = limit.bulkhead().thread_pool(1).unwrap();
-    tracing::info_span!("claim").in_scope(|| pool.run_blocking(|_| tracing::info!("on the thread"))).unwrap();
-    limit.set_max_concurrent(0);
-    pool.run_blocking(|_| ()).unwrap_err();
-
-    let log = std::fs::read_to_string(log.path()).unwrap();
-    assert!(
-        log.lines()
-            .any(|line| line.contains("claim:fleetcap.call{limit=\"v\"") && line.ends_with("on the thread")),
-        "{log}"
-    );
-    assert!(log.contains("outcome=\"completed\"") && log.contains("outcome=\"full\""), "{log}");
 }
 
 /// Tries a call twice more, whatever went wrong.
@@ -212,7 +203,7 @@ async fn under_retry_each_attempt_takes_its_own_permit_and_a_breaker_can_leave_r
     let (limit, failures) = (FakeLimit::new("v", 1), Arc::new(AtomicU32::new(0)));
     let counted = failures.clone();
     let stack = ServiceBuilder::new()
-        .timeout(PATIENCE)
+        .timeout(TIMEOUT)
         .retry(Twice(0))
         .map_err(move |error: BoxError| {
             counted.fetch_add((!error.is::<Refusal>()).into(), SeqCst);

@@ -3,22 +3,24 @@
 use std::{
     fmt,
     future::poll_fn,
+    panic::{RefUnwindSafe, UnwindSafe},
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     task::{Context, Poll, Waker, ready},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::AbortHandle};
 use tower::BoxError;
 
-use super::replies;
+use super::{replies, unread::Unread};
 use crate::{
     Abort, Bulkhead,
     call::{Aftercare, BoxFuture, Call},
-    permit::LossSignal,
+    permit::LossWatch,
 };
 
 /// The body of a response from [`HttpService`](super::HttpService).
@@ -28,8 +30,16 @@ use crate::{
 pub struct HttpBody<B: Body + Send + 'static>(Kind<B>);
 
 enum Kind<B: Body + Send + 'static> {
-    Fixed(Bytes),
-    Supervised { shared: Arc<Mutex<Shared<B>>>, watchdog: AbortHandle, grpc: bool },
+    /// The mutex only makes it `Sync`.
+    Fixed {
+        bytes: Bytes,
+        _unread: Option<Mutex<Unread>>,
+    },
+    Supervised {
+        shared: Arc<Mutex<Shared<B>>>,
+        watchdog: AbortHandle,
+        grpc: bool,
+    },
 }
 
 pub struct Supervision {
@@ -71,7 +81,11 @@ pub fn drain<B: Body + Send + 'static>(body: Option<Pin<Box<B>>>) -> BoxFuture<(
 
 impl<B: Body + Send + 'static> HttpBody<B> {
     pub(super) fn fixed(bytes: Bytes) -> Self {
-        Self(Kind::Fixed(bytes))
+        Self::refusal(bytes, None)
+    }
+
+    pub(super) fn refusal(bytes: Bytes, unread: Option<Unread>) -> Self {
+        Self(Kind::Fixed { bytes, _unread: unread.map(Into::into) })
     }
 
     pub(super) fn supervised(
@@ -84,7 +98,7 @@ impl<B: Body + Send + 'static> HttpBody<B> {
             return Self::fixed(Bytes::new());
         }
         let (loss, aftercare) =
-            (call.permit().loss_signal(), finish_abandoned.map(|at_most| Aftercare::new(&bulkhead, at_most)));
+            (call.permit().watch_loss(), finish_abandoned.map(|at_most| Aftercare::new(&bulkhead, at_most)));
         let running = Some(Running { body: Box::pin(body), call, aftercare });
         let shared = Arc::new(Mutex::new(Shared {
             running,
@@ -92,39 +106,31 @@ impl<B: Body + Send + 'static> HttpBody<B> {
             progressed_at: Instant::now(),
             reader: None,
         }));
-        let runtime = Handle::try_current().unwrap_or_else(|_| bulkhead.source.timers.runtime.clone());
+        let runtime = Handle::try_current().unwrap_or_else(|_| bulkhead.state.timers.runtime.clone());
         let watchdog = runtime.spawn(watch(shared.clone(), loss, bulkhead)).abort_handle();
         Self(Kind::Supervised { shared, watchdog, grpc })
     }
 }
 
 /// A reader that has stopped reading would never notice that the call must end.
-async fn watch<B: Body + Send + 'static>(
-    shared: Arc<Mutex<Shared<B>>>,
-    loss: LossSignal,
-    bulkhead: Bulkhead,
-) {
+async fn watch<B: Body + Send + 'static>(shared: Arc<Mutex<Shared<B>>>, loss: LossWatch, bulkhead: Bulkhead) {
     let abort = loop {
         let until_stalled =
-            bulkhead.timeout.map(|timeout| timeout.saturating_sub(lock(&shared).progressed_at.elapsed()));
+            bulkhead.timeout.map(|timeout| timeout.saturating_sub(shared.lock().progressed_at.elapsed()));
         let time = until_stalled.into_iter().chain(bulkhead.time_left()).min();
         if time == Some(Duration::ZERO) {
             break Abort::TimedOut;
         }
         tokio::select! {
             () = loss.lost() => break Abort::LeaseLost,
-            () = bulkhead.source.timers.sleep_if(time) => {}
+            () = bulkhead.state.timers.sleep_if(time) => {}
         }
     };
-    let mut shared = lock(&shared);
+    let mut shared = shared.lock();
     shared.abandon(Some(abort));
     let reader = shared.reader.take();
     drop(shared);
     reader.into_iter().for_each(Waker::wake);
-}
-
-fn lock<B>(shared: &Mutex<Shared<B>>) -> MutexGuard<'_, Shared<B>> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<B: Body + Send + 'static> Shared<B> {
@@ -166,10 +172,10 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> Body for Htt
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let (mut shared, grpc) = match &mut self.get_mut().0 {
-            Kind::Fixed(bytes) => {
+            Kind::Fixed { bytes, .. } => {
                 return Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))));
             }
-            Kind::Supervised { shared, grpc, .. } => (lock(shared), *grpc),
+            Kind::Supervised { shared, grpc, .. } => (shared.lock(), *grpc),
         };
         let frame = ready!(shared.poll_inner(context)).map(|frame| frame.map_err(Into::into));
         let ending = |abort: Abort| {
@@ -180,18 +186,18 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> Body for Htt
 
     fn is_end_stream(&self) -> bool {
         match &self.0 {
-            Kind::Fixed(bytes) => bytes.is_empty(),
+            Kind::Fixed { bytes, .. } => bytes.is_empty(),
             Kind::Supervised { shared, .. } => {
-                matches!(*lock(shared), Shared { running: None, abort: None, .. })
+                matches!(*shared.lock(), Shared { running: None, abort: None, .. })
             }
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
-            Kind::Fixed(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Kind::Fixed { bytes, .. } => SizeHint::with_exact(bytes.len() as u64),
             Kind::Supervised { shared, .. } => {
-                lock(shared).running.as_ref().map(|running| running.body.size_hint()).unwrap_or_default()
+                shared.lock().running.as_ref().map(|running| running.body.size_hint()).unwrap_or_default()
             }
         }
     }
@@ -201,12 +207,16 @@ impl<B: Body + Send + 'static> Drop for HttpBody<B> {
     fn drop(&mut self) {
         if let Kind::Supervised { shared, watchdog, .. } = &self.0 {
             watchdog.abort();
-            lock(shared).abandon(None);
+            shared.lock().abandon(None);
         }
     }
 }
 
 /// An empty body.
+// It has had both since its release, and a panic leaves nothing behind its lock half changed.
+impl<B: Body + Send + 'static> UnwindSafe for HttpBody<B> {}
+impl<B: Body + Send + 'static> RefUnwindSafe for HttpBody<B> {}
+
 impl<B: Body + Send + 'static> Default for HttpBody<B> {
     fn default() -> Self {
         Self::fixed(Bytes::new())

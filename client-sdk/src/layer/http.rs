@@ -16,6 +16,7 @@ use super::{
     HttpBody,
     body::{Supervision, drain},
     replies, take_ready,
+    unread::Unread,
 };
 use crate::{Bulkhead, call::BoxFuture};
 
@@ -31,6 +32,9 @@ type Select = Arc<dyn Fn(&Parts, Bulkhead) -> Bulkhead + Send + Sync>;
 /// [`Abort`](crate::Abort) among its extensions. The bulkhead's timeout runs until the response's head, and then
 /// between chunks. A request whose content type is gRPC's is answered with a gRPC status, and its `grpc-timeout`
 /// is its deadline.
+///
+/// The body of a refused request is read and thrown away, up to 64 MiB and 30 s, so that a caller that is still
+/// sending gets its answer. That needs the body to be axum's or hyper's, so put this outside any layer that wraps it.
 ///
 /// After `101 Switching Protocols` the permit is among the response's extensions, as an `Arc<Permit>`. Keep it for
 /// as long as the upgraded connection should count.
@@ -108,7 +112,7 @@ where
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let (mut inner, mut bulkhead) = (take_ready(&mut self.inner), self.layer.bulkhead.clone());
         let HttpLayer { finish_abandoned, full_status, .. } = self.layer;
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         if let Some(select) = &self.layer.select {
             bulkhead = select(&head, bulkhead);
         }
@@ -118,7 +122,9 @@ where
         bulkhead.deadline = bulkhead.deadline.into_iter().chain(callers_deadline).min();
 
         Box::pin(async move {
-            let send = move || {
+            let mut unsent = Some((head, body));
+            let send = || {
+                let (mut head, body) = unsent.take().expect("a call is sent once");
                 // The time spent waiting is no longer the next hop's to use.
                 let left =
                     callers_deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -132,7 +138,14 @@ where
             };
             let (response, call) = match bulkhead.start(finish_abandoned, send, use_up).await {
                 Ok(started) => started,
-                Err(error) => return Ok(replies::for_error(error, grpc, full_status).map(HttpBody::fixed)),
+                Err(error) => {
+                    let mut response = replies::for_error(error, grpc, full_status);
+                    // gRPC's clients expect the stream to be reset.
+                    let unread = unsent
+                        .filter(|_| !grpc)
+                        .and_then(|(head, body)| Unread::of(&head, body, &mut response, bulkhead));
+                    return Ok(response.map(|bytes| HttpBody::refusal(bytes, unread)));
+                }
             };
             match response {
                 Ok(mut response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
@@ -153,7 +166,7 @@ where
 }
 
 /// Not gRPC-Web, whose trailers travel in the body.
-fn is_grpc(headers: &HeaderMap) -> bool {
+pub fn is_grpc(headers: &HeaderMap) -> bool {
     let subtype =
         headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
     matches!(subtype, Some([] | [b'+' | b';', ..]))

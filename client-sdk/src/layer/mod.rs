@@ -7,10 +7,21 @@ mod body;
 mod generic;
 mod http;
 mod replies;
+mod unread;
 
 pub use body::HttpBody;
 pub use generic::{BulkheadLayer, BulkheadService};
 pub use http::{GrpcLayer, HttpLayer, HttpService};
+
+/// What the sidecar shares with the layers. Internal to fleetcap.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::{
+        http::is_grpc,
+        replies::SHOULD_RETRY,
+        unread::{DISCARD_BYTES, DISCARD_IDLE_TIMEOUT, DISCARD_TIMEOUT, discard},
+    };
+}
 
 /// The inner service that was polled ready, with a clone left in its place.
 fn take_ready<S: Clone>(inner: &mut S) -> S {

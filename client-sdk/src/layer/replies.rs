@@ -6,7 +6,11 @@ use http::{
     header::{CONTENT_TYPE, RETRY_AFTER},
 };
 
-use crate::{Abort, Reason, RunError};
+use crate::{Abort, Cap, Reason, RunError};
+
+/// The OpenAI and Anthropic clients obey it. They would otherwise retry any 5xx.
+pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+const CAP: HeaderName = HeaderName::from_static("fleetcap-cap");
 
 const INVALID_ARGUMENT: u16 = 3;
 const DEADLINE_EXCEEDED: u16 = 4;
@@ -25,13 +29,15 @@ fn verdict(error: &RunError, full_status: StatusCode) -> Verdict {
         RunError::Refused(refusal) => match refusal.reason() {
             Reason::Full | Reason::QueueFull | Reason::WaitTimeout => (full_status, RESOURCE_EXHAUSTED, true),
             Reason::Deadline => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, false),
-            Reason::NoLease | Reason::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, true),
+            Reason::NoLease | Reason::NoAnswer | Reason::ShuttingDown => {
+                (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, true)
+            }
             Reason::InvalidKey => (StatusCode::BAD_REQUEST, INVALID_ARGUMENT, false),
             Reason::UnknownLimit | Reason::UnknownClass | Reason::Unauthorized => {
                 (StatusCode::INTERNAL_SERVER_ERROR, INTERNAL, false)
             }
         },
-        // The call was made, so whether to make it again is not for us to suggest.
+        // The other side may still be working on it, and a retry would run beside it.
         RunError::Aborted(Abort::TimedOut) => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, false),
         RunError::Aborted(Abort::LeaseLost) => (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, false),
     };
@@ -48,6 +54,10 @@ fn marker(error: &RunError) -> (HeaderName, &'static str) {
     }
 }
 
+fn cap_of(error: &RunError) -> Option<&'static str> {
+    if let RunError::Refused(refusal) = error { refusal.cap().map(Cap::as_str) } else { None }
+}
+
 pub fn for_error(error: RunError, grpc: bool, full_status: StatusCode) -> Response<Bytes> {
     let (Verdict { status, retry_helps, .. }, (header, reason)) =
         (verdict(&error, full_status), marker(&error));
@@ -56,13 +66,18 @@ pub fn for_error(error: RunError, grpc: bool, full_status: StatusCode) -> Respon
         *response.headers_mut() = grpc_status(&error);
     } else {
         let title = status.canonical_reason().unwrap_or(reason);
-        let problem = serde_json::json!({ "title": title, "status": status.as_u16(), "detail": error.to_string(), "reason": reason });
+        let mut problem = serde_json::json!({ "title": title, "status": status.as_u16(), "detail": error.to_string(), "reason": reason });
+        if let Some(cap) = cap_of(&error) {
+            problem["cap"] = cap.into();
+            response.headers_mut().insert(CAP, HeaderValue::from_static(cap));
+        }
         (*response.status_mut(), *response.body_mut()) = (status, format!("{problem}\n").into());
         response.headers_mut().insert(header, HeaderValue::from_static(reason));
     }
     let content_type = if grpc { "application/grpc" } else { "application/problem+json" };
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response.headers_mut().extend(retry_helps.then_some((RETRY_AFTER, HeaderValue::from_static("1"))));
+    let (name, value) = if retry_helps { (RETRY_AFTER, "1") } else { (SHOULD_RETRY, "false") };
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
     match error {
         RunError::Refused(refusal) => drop(response.extensions_mut().insert(refusal)),
         RunError::Aborted(abort) => drop(response.extensions_mut().insert(abort)),
@@ -76,7 +91,7 @@ pub fn grpc_status(error: &RunError) -> HeaderMap {
     // Only our own words, which need no percent-encoding.
     let message = match error {
         RunError::Refused(refusal) => {
-            format!("the limit refused the call ({reason}): {}", refusal.reason().explanation())
+            format!("the limit refused the call ({reason}): {}", refusal.explanation())
         }
         RunError::Aborted(abort) => abort.to_string(),
     };
@@ -85,6 +100,7 @@ pub fn grpc_status(error: &RunError) -> HeaderMap {
         (header, HeaderValue::from_static(reason)),
         (HeaderName::from_static("grpc-status"), code.into()),
     ]);
+    headers.extend(cap_of(error).map(|cap| (CAP, HeaderValue::from_static(cap))));
     headers.extend(
         message.try_into().map(|message: HeaderValue| (HeaderName::from_static("grpc-message"), message)),
     );

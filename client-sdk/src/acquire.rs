@@ -1,0 +1,152 @@
+//! Takes a permit: at once, by borrowing, or from the queue.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::{Poll, ready},
+    time::Duration,
+};
+
+use fleetcap_agent::{
+    admission::{Admission, Source, Step, Tickets},
+    clock::{Clock, SystemClock},
+    pool::{self, LeaseGuard, LeaseStatus},
+};
+use fleetcap_proto::Moment;
+
+use crate::{Bulkhead, Permit, Reason, Refusal};
+
+const LEASE_WAIT: Duration = Duration::from_secs(30);
+
+impl Bulkhead {
+    /// Waits up to 30 s for a valid lease, which need not have any permits. Calling it is optional.
+    ///
+    /// Cancelling it has no effect.
+    pub async fn wait_for_lease(&self) -> Result<(), Refusal> {
+        if let Some(pool) = self.state.source.pool() {
+            tokio::select! {
+                () = until_answered(&pool.group.guard) => {}
+                () = self.state.timers.sleep(LEASE_WAIT) => {}
+            }
+        }
+        self.state.source.check(SystemClock.now()).map_err(|refusal| self.refusal(Reason::of(refusal)))
+    }
+
+    /// Takes a permit that this pod already has. It never waits, but a miss asks the leader for one, so that a
+    /// later try may succeed.
+    #[inline]
+    pub fn try_acquire(&self) -> Result<Permit, Refusal> {
+        // Were the slow path to build the permit, the fast one would have to build it in memory too.
+        let tickets = match self.take_idle() {
+            Some(tickets) => tickets,
+            None => self.try_slowly()?,
+        };
+        Ok(self.permit(tickets))
+    }
+
+    /// Takes a local permit, or else borrows one, or else waits in the queue if there is one.
+    ///
+    /// A process's first calls wait up to three seconds for its first lease. Cancelling it gives up the place in
+    /// line, and loses no permit.
+    pub async fn acquire(&self) -> Result<Permit, Refusal> {
+        if let Some(tickets) = self.take_idle() {
+            return Ok(self.permit(tickets));
+        }
+        let asked = SystemClock.now();
+        Ok(self.permit(self.note_wait(self.admit(&self.state.source).await?, asked)))
+    }
+
+    /// [`acquire`](Self::acquire) for code that has no async runtime. It blocks the thread.
+    pub fn acquire_blocking(&self) -> Result<Permit, Refusal> {
+        pollster::block_on(self.acquire())
+    }
+
+    /// [`Permit::wanted`], for a holder that does not have the permit itself. Internal to fleetcap.
+    #[doc(hidden)]
+    pub async fn permit_wanted(self) {
+        self.state.source.until_wanted().await;
+    }
+
+    /// Drives an admission in real time, with this handle's waits and deadline.
+    pub(crate) async fn admit(&self, source: &Source) -> Result<Tickets, Refusal> {
+        let mut admission = Admission::new(source, self.waits, self.give_up_at(SystemClock.now()));
+        let (mut timer, mut timer_is_for, mut span) = (pin!(None), None, None);
+        let outcome = poll_fn(|context| {
+            loop {
+                let now = SystemClock.now();
+                let until = match admission.poll(now, context.waker()) {
+                    Step::Admitted(tickets) => return Poll::Ready(Ok(tickets)),
+                    Step::Refused(refusal) => return Poll::Ready(Err(refusal)),
+                    Step::WaitUntil(until) => until,
+                };
+                let new_span = || {
+                    tracing::info_span!(
+                        "fleetcap.wait",
+                        limit = &*self.state.limit,
+                        class = self.state.class()
+                    )
+                };
+                let _entered = span.get_or_insert_with(new_span).enter();
+                if timer_is_for.replace(until) != Some(until) {
+                    timer.set(Some(self.state.timers.sleep(until.since(now))));
+                }
+                ready!(timer.as_mut().as_pin_mut().expect("it has been set").poll(context));
+                timer_is_for = None;
+            }
+        });
+        outcome.await.map_err(|refusal| self.refuse_at(refusal, admission.cap_met()))
+    }
+
+    /// The usual case: no deadline, and an idle permit.
+    #[inline]
+    fn take_idle(&self) -> Option<Tickets> {
+        if self.deadline.is_some() {
+            return None;
+        }
+        let tickets = self.state.source.take_idle(&SystemClock)?;
+        if tickets.is_timed() {
+            self.state.metrics.wait.observe(0.0);
+        }
+        Some(tickets)
+    }
+
+    #[cold]
+    fn try_slowly(&self) -> Result<Tickets, Refusal> {
+        let now = SystemClock.now();
+        let outcome = if now >= self.give_up_at(now) {
+            Err(pool::Refusal::Deadline)
+        } else {
+            self.state.source.try_acquire(now)
+        };
+        let refuse = |refusal| self.refuse_at(refusal, self.state.source.cap_met_by_try(now));
+        Ok(self.note_wait(outcome.map_err(refuse)?, now))
+    }
+
+    /// The last moment at which a call would have enough of its deadline left.
+    fn give_up_at(&self, now: Moment) -> Moment {
+        self.time_left().map_or(Moment::NEVER, |left| now + left.saturating_sub(self.min_time_left))
+    }
+
+    fn note_wait(&self, tickets: Tickets, asked: Moment) -> Tickets {
+        if tickets.is_timed() {
+            self.state.metrics.wait.observe(SystemClock.now().since(asked).as_secs_f64());
+        }
+        tickets
+    }
+
+    #[inline]
+    fn permit(&self, tickets: Tickets) -> Permit {
+        Permit::new(self.state.for_permit(), tickets)
+    }
+}
+
+/// Completes once there is a lease, or a reason why there will be none.
+async fn until_answered(guard: &LeaseGuard) {
+    loop {
+        let changed = guard.status_changed();
+        if !matches!(guard.status(), LeaseStatus::Starting | LeaseStatus::NoLease) {
+            return;
+        }
+        changed.await;
+    }
+}

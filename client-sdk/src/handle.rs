@@ -1,0 +1,102 @@
+//! What all of a client's bulkheads and permits for one class and key of one limit share.
+
+use std::{
+    cell::Cell,
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use fleetcap_agent::{admission::Source, pool::Pool};
+
+use crate::{metrics::ClassMetrics, timers::Timers};
+
+const COPIES: usize = 16;
+
+thread_local! {
+    /// The reference that this thread's last permit had. Passing it on to the next saves two atomic operations.
+    static LEFT_OVER: Cell<Option<Arc<HandleState>>> = const { Cell::new(None) };
+}
+
+/// Aligned so that each copy's reference count has a cache line to itself.
+#[derive(Clone)]
+#[repr(align(64))]
+pub struct HandleState {
+    pub limit: Arc<str>,
+    pub source: Source,
+    pub metrics: Arc<ClassMetrics>,
+    pub timers: Timers,
+}
+
+/// Copies of one state. Each permit holds a reference, and a count that all threads shared would cost more than
+/// the pool's own word does. Their number is a power of two.
+#[derive(Clone)]
+pub struct SharedState(Arc<[Arc<HandleState>]>);
+
+impl HandleState {
+    /// Empty unless the handle has a class on a leased limit.
+    pub fn class(&self) -> &str {
+        self.source.pool().map_or("", |pool| &pool.name.class)
+    }
+
+    /// The same limit and metrics, with other permits.
+    pub fn with_source(&self, source: Source) -> Self {
+        Self { source, ..self.clone() }
+    }
+
+    /// The same limit, metrics and local cap, with another pool.
+    pub fn with_pool(&self, pool: Arc<Pool>) -> Self {
+        let local_cap =
+            if let Source::Leased { local_cap, .. } = &self.source { local_cap.clone() } else { None };
+        self.with_source(Source::Leased { pool, local_cap })
+    }
+}
+
+impl SharedState {
+    pub fn new(state: &HandleState) -> Self {
+        Self((0..COPIES).map(|_| Arc::new(state.clone())).collect())
+    }
+
+    /// For a handle that may serve only one call.
+    pub fn single(state: HandleState) -> Self {
+        Self([Arc::new(state)].into())
+    }
+
+    /// A reference for a permit to hold, and to [`pass_on`] when it is dropped.
+    #[inline]
+    pub fn for_permit(&self) -> Arc<HandleState> {
+        match LEFT_OVER.try_with(Cell::take) {
+            Ok(Some(state)) if Arc::ptr_eq(&state, self.for_this_thread()) => state,
+            other => self.anew(other.ok().flatten()),
+        }
+    }
+
+    #[inline(never)]
+    fn anew(&self, _of_another_handle: Option<Arc<HandleState>>) -> Arc<HandleState> {
+        self.for_this_thread().clone()
+    }
+
+    #[inline]
+    fn for_this_thread(&self) -> &Arc<HandleState> {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static COPY: usize = THREADS.fetch_add(1, Relaxed));
+        // A thread that is being torn down has none.
+        &self.0[COPY.try_with(|copy| *copy).unwrap_or(0) & (self.0.len() - 1)]
+    }
+}
+
+#[inline]
+pub fn pass_on(state: Arc<HandleState>) {
+    let _ = LEFT_OVER.try_with(|left_over| left_over.replace(Some(state)));
+}
+
+impl Deref for SharedState {
+    type Target = HandleState;
+
+    #[inline]
+    fn deref(&self) -> &HandleState {
+        &self.0[0]
+    }
+}
