@@ -1,9 +1,21 @@
 //! Probes and metrics.
 
-use fleetcap_sdk::Client;
-use http::{Response, StatusCode};
+use std::net::SocketAddr;
 
-use crate::replies::{AnyBody, text};
+use fleetcap_sdk::Client;
+use http::StatusCode;
+use tokio::sync::watch;
+
+use crate::{
+    callers::{Answer, Request},
+    replies::{Reply, text},
+    urls::{Origin, split_path},
+};
+
+pub struct Admin {
+    pub phase: watch::Receiver<Phase>,
+    pub client: Client,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -12,7 +24,14 @@ pub enum Phase {
     Draining,
 }
 
-pub fn answer(path: &str, phase: Phase, client: &Client) -> Response<AnyBody> {
+impl Answer for Admin {
+    async fn answer(&self, request: Box<Request>, _: SocketAddr) -> Reply {
+        let target = Origin::split(&request.target).map_or(&request.target[..], |(_, rest)| rest);
+        answer(&String::from_utf8_lossy(split_path(target).0), *self.phase.borrow(), &self.client)
+    }
+}
+
+fn answer(path: &str, phase: Phase, client: &Client) -> Reply {
     let plain = |status, body: &'static str| text(status, "text/plain", body);
     match (path, phase) {
         ("/healthz", _) | ("/readyz", Phase::Serving) => plain(StatusCode::OK, "ok\n"),

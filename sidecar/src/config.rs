@@ -2,9 +2,9 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use fleetcap_proto::tls::Identity;
 use fleetcap_sdk::Client;
-use http::{HeaderName, StatusCode, Uri};
+use fleetcap_transport::tls::Identity;
+use http::{HeaderName, HeaderValue, StatusCode, Uri};
 
 pub struct Config {
     pub client: Client,
@@ -27,7 +27,9 @@ pub struct Route {
     pub target: Target,
     pub limit: String,
     pub class: String,
+    pub class_header: Option<HeaderName>,
     pub key_header: Option<HeaderName>,
+    pub borrow_wait: Option<Duration>,
     pub queue_limit: usize,
     pub max_wait: Duration,
     pub timeout: Option<Duration>,
@@ -44,7 +46,26 @@ pub struct Upstream {
     /// It has a scheme and a host, and no credentials or query.
     pub url: Uri,
     pub strip_prefix: bool,
-    pub http2: bool,
+    pub rewrite_urls: bool,
+    pub http_version: HttpVersion,
+    pub proxy: Option<Proxy>,
+    /// A variable that names a proxy for this upstream, when the route has not said whether to use one.
+    pub unused_proxy_variable: Option<&'static str>,
     pub ca_file: Option<PathBuf>,
     pub identity: Option<Identity>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum HttpVersion {
+    /// TLS negotiates it, and without TLS it is 1.1.
+    Auto,
+    Http1,
+    Http2,
+}
+
+/// The site's forward proxy.
+pub struct Proxy {
+    /// `http` or `https`, with no credentials.
+    pub url: Uri,
+    pub authorization: Option<HeaderValue>,
 }

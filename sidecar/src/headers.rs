@@ -2,66 +2,49 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Version,
-    header::{
-        CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
-        TRANSFER_ENCODING, UPGRADE,
-    },
+    header::{CONNECTION, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
 
-static HOP_BY_HOP: [HeaderName; 8] = [
-    CONNECTION,
-    HeaderName::from_static("keep-alive"),
-    HeaderName::from_static("proxy-connection"),
-    PROXY_AUTHENTICATE,
-    PROXY_AUTHORIZATION,
-    TE,
-    TRANSFER_ENCODING,
-    UPGRADE,
-];
-
-/// Not gRPC-Web, which needs neither HTTP/2 nor trailers.
-pub fn is_grpc(headers: &HeaderMap) -> bool {
-    let subtype =
-        headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
-    matches!(subtype, Some([] | [b'+' | b';', ..]))
-}
+pub static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
 /// The protocol that a request asks to switch to. Java's client offers h2c unasked, and that concerns only this hop.
-pub fn wanted_upgrade(head: &Parts) -> Option<HeaderValue> {
+fn wanted_upgrade(head: &Parts) -> Option<HeaderValue> {
     let protocol = head.headers.get(UPGRADE).filter(|_| head.version == Version::HTTP_11)?;
     (lists(&head.headers, &CONNECTION, "upgrade") && !lists(&head.headers, &UPGRADE, "h2c"))
         .then(|| protocol.clone())
 }
 
-pub fn prepare_request(head: &mut Parts, upgrade: Option<HeaderValue>, unknown_length: bool) {
-    let takes_trailers = lists(&head.headers, &TE, "trailers");
-    let codings = head.headers.get(TRANSFER_ENCODING).cloned();
+/// Leaves what the upstream is to get, apart from `Host`.
+pub fn prepare_request(head: &mut Parts) {
+    head.headers.remove(HOST);
+    // HTTP/2 splits the cookie header into crumbs, and HTTP/1.1 allows only one.
+    if head.version == Version::HTTP_2
+        && let Some(cookies) = joined(&head.headers, &COOKIE, "; ")
+    {
+        head.headers.insert(COOKIE, cookies);
+    }
+    if !head.headers.keys().any(is_hop_by_hop) {
+        return;
+    }
+    let upgrade = wanted_upgrade(head);
     let headers = &mut head.headers;
+    let takes_trailers = lists(headers, &TE, "trailers");
+    // Chunks are undone and made anew. Any coding inside them stays on the body, and so must stay in the header.
+    let codings =
+        words(headers, &TRANSFER_ENCODING).nth(1).and_then(|_| joined(headers, &TRANSFER_ENCODING, ", "));
     remove_hop_by_hop(headers, upgrade);
+    headers.extend(codings.map(|codings| (TRANSFER_ENCODING, codings)));
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
-    }
-    // Without this hyper would send a GET with no body at all. Over HTTP/2 it takes the header out again.
-    if unknown_length {
-        headers.remove(CONTENT_LENGTH);
-        headers.insert(TRANSFER_ENCODING, codings.unwrap_or(HeaderValue::from_static("chunked")));
-    }
-    // HTTP/2 splits the cookie header into crumbs, and HTTP/1.1 allows only one.
-    if head.version == Version::HTTP_2 && headers.get_all(COOKIE).iter().nth(1).is_some() {
-        let crumbs: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
-        if let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..])) {
-            headers.insert(COOKIE, joined);
-        }
     }
 }
 
 /// `upgrade` is put back, for a request that asks to switch protocols or a response that does.
 pub fn remove_hop_by_hop(headers: &mut HeaderMap, upgrade: Option<HeaderValue>) {
-    let named = words(headers, &CONNECTION).filter(|word| !word.eq_ignore_ascii_case("keep-alive"));
-    let named = named.filter_map(|name| name.parse::<HeaderName>().ok());
-    let doomed: Vec<_> =
-        headers.keys().filter(|name| HOP_BY_HOP.contains(name)).cloned().chain(named).collect();
+    let named = words(headers, &CONNECTION).filter(|word| !word.eq_ignore_ascii_case(b"keep-alive"));
+    let named = named.filter_map(|name| HeaderName::from_bytes(name).ok());
+    let doomed: Vec<_> = headers.keys().filter(|name| is_hop_by_hop(name)).cloned().chain(named).collect();
     doomed.into_iter().for_each(|name| drop(headers.remove(name)));
     if let Some(protocol) = upgrade {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
@@ -69,15 +52,31 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap, upgrade: Option<HeaderValue>) 
     }
 }
 
-fn words<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> + use<'a> {
-    headers
-        .get_all(name)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|list| list.split(','))
-        .map(str::trim)
+/// The items of a header that is a list.
+pub fn words<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let lists = headers.get_all(name).into_iter();
+    lists.flat_map(|list| list.as_bytes().split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
 }
 
-fn lists(headers: &HeaderMap, name: &HeaderName, word: &str) -> bool {
-    words(headers, name).any(|listed| listed.eq_ignore_ascii_case(word))
+pub fn lists(headers: &HeaderMap, name: &HeaderName, word: &str) -> bool {
+    words(headers, name).any(|listed| listed.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
+
+fn joined(headers: &HeaderMap, name: &HeaderName, separator: &str) -> Option<HeaderValue> {
+    let values: Vec<_> = headers.get_all(name).iter().map(HeaderValue::as_bytes).collect();
+    HeaderValue::from_bytes(&values.join(separator.as_bytes())).ok().filter(|_| !values.is_empty())
 }

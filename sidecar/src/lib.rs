@@ -2,15 +2,23 @@
 #![doc(hidden)]
 
 mod admin;
+mod callers;
 mod config;
-mod connections;
 mod headers;
+mod http1;
+mod links;
 mod permits;
 mod replies;
 mod route;
+mod router;
+mod routing;
 mod server;
+mod socket;
+mod throttle;
+mod timeouts;
 mod tunnel;
 mod upstream;
+mod urls;
 
-pub use config::{Config, Route, Target, Upstream};
+pub use config::{Config, HttpVersion, Proxy, Route, Target, Upstream};
 pub use server::serve;

@@ -1,44 +1,90 @@
-//! The local permit API: a permit is held for as long as its response stays open.
+//! The local permit API: a permit is held for as long as its response stays open, or until it is released.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
-use fleetcap_sdk::layer::HttpBody;
+use fleetcap_sdk::{Bulkhead, layer::HttpBody};
 use http::{
-    HeaderValue, Response,
-    header::{CACHE_CONTROL, CONTENT_TYPE},
+    HeaderName, HeaderValue, Response, StatusCode,
+    header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION},
 };
-use http_body::{Body, Frame};
-use tokio::time::{Interval, MissedTickBehavior, interval};
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use tokio::{
+    sync::mpsc,
+    time::{Interval, MissedTickBehavior, interval, timeout},
+};
+use uuid::Uuid;
+
+use crate::replies::{self, AnyBody, Reply};
 
 /// Lets a caller tell a frozen sidecar from a healthy one.
 const HEARTBEAT: Duration = Duration::from_secs(1);
+const GRANTED: &str = "granted\n";
+/// Asks for `wanted` lines. Only then are they sent, since a client may take a line that it does not know for the end.
+pub const NOTIFY: HeaderName = HeaderName::from_static("fleetcap-notify");
 
-/// `granted`, and then `held` for ever.
+/// One route's permits, by an id that only the holder knows.
+#[derive(Default)]
+pub struct Holders(Mutex<HashMap<Uuid, mpsc::Sender<()>>>);
+
+/// `granted`, and then `held` or `wanted` until `released`.
 pub struct Holding {
+    id: Uuid,
+    holders: Arc<Holders>,
+    release: mpsc::Receiver<()>,
     heartbeat: Interval,
-    line: &'static str,
+    /// For a holder that asked to be told. After each `wanted` it has until the next heartbeat to act.
+    offered_to: Option<Bulkhead>,
+    wanted: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// `None` after the last.
+    line: Option<&'static str>,
 }
 
-/// Those lines, and `lease_lost` when the layer ends them.
-pub struct Lines(pub HttpBody<Holding>);
+/// Those lines, and `lease_lost` if the layer ends them.
+struct Lines(HttpBody<Holding>);
 
-pub fn grant() -> Response<Holding> {
-    let mut heartbeat = interval(HEARTBEAT);
-    heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut response = Response::new(Holding { heartbeat, line: "granted\n" });
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response
+impl Holders {
+    pub fn grant(self: &Arc<Self>, prefix: &str, offered_to: Option<Bulkhead>) -> Response<Holding> {
+        let (id, (sender, release), mut heartbeat) = (Uuid::new_v4(), mpsc::channel(1), interval(HEARTBEAT));
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        heartbeat.reset();
+        self.0.lock().insert(id, sender);
+        let (holders, line) = (self.clone(), Some(GRANTED));
+        let mut response =
+            Response::new(Holding { id, holders, release, heartbeat, offered_to, wanted: None, line });
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.extend(format!("{prefix}/{id}").try_into().map(|location: HeaderValue| (LOCATION, location)));
+        response
+    }
+
+    /// Answers once the permit is free, so that the caller's next request finds it.
+    pub async fn release(&self, path: &[u8]) -> Reply {
+        let id = path.strip_prefix(b"/").and_then(|id| Uuid::try_parse_ascii(id).ok());
+        let Some(holding) = id.and_then(|id| self.0.lock().remove(&id)) else {
+            return replies::NO_PERMIT.respond(false);
+        };
+        let _ = holding.try_send(());
+        // A holder that has read nothing for hours has no room for the last line.
+        let _ = timeout(HEARTBEAT, holding.closed()).await;
+        let mut reply = Reply::default();
+        *reply.status_mut() = StatusCode::NO_CONTENT;
+        reply
+    }
 }
 
-fn frame(line: &'static str) -> Frame<Bytes> {
-    Frame::data(line.into())
+pub fn with_last_line(body: HttpBody<Holding>) -> AnyBody {
+    Lines(body).map_err(Into::into).boxed_unsync()
 }
 
 impl Body for Holding {
@@ -47,10 +93,37 @@ impl Body for Holding {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        ready!(self.heartbeat.poll_tick(context));
-        Poll::Ready(Some(Ok(frame(std::mem::replace(&mut self.line, "held\n")))))
+        let due = self.line;
+        let (line, next) = match due {
+            None => return Poll::Ready(None),
+            Some(GRANTED) => (GRANTED, Some("held\n")),
+            Some(_) if self.release.poll_recv(cx).is_ready() => ("released\n", None),
+            Some(_) if self.wanted.as_mut().is_some_and(|wanted| wanted.as_mut().poll(cx).is_ready()) => {
+                self.wanted = None;
+                return Poll::Ready(Some(Ok(Frame::data("wanted\n".into()))));
+            }
+            Some(held) => {
+                ready!(self.heartbeat.poll_tick(cx));
+                (held, Some(held))
+            }
+        };
+        if self.wanted.is_none() {
+            self.wanted = self.offered_to.clone().map(|bulkhead| Box::pin(bulkhead.permit_wanted()) as _);
+        }
+        self.line = next;
+        Poll::Ready(Some(Ok(Frame::data(line.into()))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.line.is_none()
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        self.holders.0.lock().remove(&self.id);
     }
 }
 
@@ -60,11 +133,14 @@ impl Body for Lines {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         // These routes have no timeout, so nothing else can end them.
-        Pin::new(&mut self.0)
-            .poll_frame(context)
-            .map(|next| next.map(|next| Ok(next.unwrap_or_else(|_| frame("lease_lost\n")))))
+        let lost = |_| Frame::data("lease_lost\n".into());
+        Pin::new(&mut self.0).poll_frame(cx).map(|next| next.map(|next| Ok(next.unwrap_or_else(lost))))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
     }
 }

@@ -1,78 +1,39 @@
-//! Finds a request's route, and takes it through that route's bulkhead.
+//! Takes a request through one route's bulkhead.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use fleetcap_sdk::{
     Bulkhead, Permit,
-    layer::{HttpBody, HttpLayer},
+    layer::{HttpBody, HttpLayer, internal::is_grpc},
 };
-use http::{HeaderMap, HeaderName, Method, Request, Response, header::CONTENT_TYPE};
-use http_body_util::{BodyExt, Either, Full};
-use hyper::body::Incoming;
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, header::CONTENT_TYPE, request::Parts,
+};
 use tower::{Layer, Service, service_fn};
 
 use crate::{
+    callers,
     config::{self, Config, Target},
-    connections::Seat,
-    headers,
-    permits::{self, Lines},
-    replies::{self, AnyBody, Problem},
+    headers::prepare_request,
+    permits::{self, Holders},
+    replies::{self, AnyBody, Problem, Reply},
+    timeouts::TimeoutWarning,
     tunnel::Tunnel,
-    upstream::{Failed, Forwarder, ResponseBody, Whole},
+    upstream::{Failed, Forwarder, Head, Whole},
 };
 
-pub type Reply = Response<Either<HttpBody<ResponseBody>, AnyBody>>;
-
-/// One listener's routes, longest prefix first.
-pub struct Routes(Vec<Route>);
-
 pub struct Route {
-    prefix: String,
-    key_header: Option<HeaderName>,
     pub bulkhead: Bulkhead,
     layer: HttpLayer,
+    class_header: Option<HeaderName>,
+    key_header: Option<HeaderName>,
     /// `None` for the permit API.
     forwarder: Option<Arc<Forwarder>>,
+    holders: Arc<Holders>,
     timeout: Option<Duration>,
+    timeout_warning: Arc<TimeoutWarning>,
     cancel_linger: Duration,
-}
-
-impl Routes {
-    pub fn new(mut routes: Vec<Route>) -> Self {
-        routes.sort_by_key(|route| std::cmp::Reverse(route.prefix.len()));
-        Self(routes)
-    }
-
-    pub async fn answer(&self, request: Request<Incoming>, seat: Seat) -> Reply {
-        match self.choose(&request) {
-            Ok(route @ Route { forwarder: Some(forwarder), .. }) => {
-                route.proxy(forwarder, request, seat).await
-            }
-            Ok(route) => route.hold(request).await.map(Either::Right),
-            Err(problem) => problem.respond(headers::is_grpc(request.headers())).map(Either::Right),
-        }
-    }
-
-    fn choose(&self, request: &Request<Incoming>) -> Result<&Route, Problem> {
-        if request.method() == Method::CONNECT {
-            return Err(replies::NO_TUNNELS);
-        }
-        let path = request.uri().path();
-        let fits = |route: &&Route| {
-            path.strip_prefix(&route.prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        let route = self.0.iter().find(fits).ok_or(replies::NO_ROUTE)?;
-        let confined =
-            !self.0[0].prefix.is_empty() || route.forwarder.as_ref().is_some_and(|it| it.has_base_path());
-        match () {
-            () if confined && climbs(path) => Err(replies::DOT_SEGMENT),
-            () if route.forwarder.is_none() && request.method() != Method::POST => Err(replies::POST_ONLY),
-            () if route.key_header.as_ref().is_some_and(|name| key_in(request.headers(), name).is_none()) => {
-                Err(replies::BAD_KEY)
-            }
-            () => Ok(route),
-        }
-    }
 }
 
 impl Route {
@@ -82,6 +43,7 @@ impl Route {
             .bulkhead(&route.limit)
             .with_class(&route.class)
             .with_queue(route.queue_limit, route.max_wait);
+        let bulkhead = route.borrow_wait.into_iter().fold(bulkhead, Bulkhead::with_borrow_wait);
         let bulkhead = match route.timeout {
             Some(timeout) => bulkhead.with_timeout(timeout),
             None => bulkhead.without_timeout(),
@@ -90,81 +52,126 @@ impl Route {
         if let Some(at_most) = route.finish_abandoned {
             layer = layer.finish_abandoned(at_most);
         }
-        if let Some(name) = route.key_header.clone() {
-            layer = layer.select(move |head, bulkhead| {
-                bulkhead.with_key(key_in(&head.headers, &name).unwrap_or_default())
-            });
+        let (class_header, key_header) = (route.class_header.clone(), route.key_header.clone());
+        if class_header.is_some() || key_header.is_some() {
+            layer = layer.select(move |head, bulkhead| select(head, &class_header, &key_header, bulkhead));
         }
         let forwarder = match &route.target {
-            Target::Upstream(upstream) => Some(Forwarder::new(upstream, &route.prefix)?),
+            Target::Upstream(upstream) => Some(Forwarder::new(upstream, route)?),
             Target::Permits => None,
         };
-        let (prefix, key_header) = (route.prefix.clone(), route.key_header.clone());
         Ok(Self {
-            prefix,
-            key_header,
             bulkhead,
             layer,
+            class_header: route.class_header.clone(),
+            key_header: route.key_header.clone(),
             forwarder,
+            holders: Arc::default(),
             timeout: route.timeout,
+            timeout_warning: TimeoutWarning::new(route),
             cancel_linger: config.cancel_linger,
         })
     }
 
-    async fn proxy(&self, forwarder: &Arc<Forwarder>, mut request: Request<Incoming>, seat: Seat) -> Reply {
-        let (grpc, caller) = (headers::is_grpc(request.headers()), request.extensions_mut().remove());
-        let forwarder = forwarder.clone();
-        // Neither service is ever unready.
-        let call =
-            self.layer.layer(service_fn(move |request| forwarder.clone().forward(request))).call(request);
+    pub fn check(&self, head: &Parts) -> Result<(), Problem> {
+        let headers = [(&self.class_header, replies::BAD_CLASS), (&self.key_header, replies::BAD_KEY)];
+        let is_ambiguous =
+            |name: &Option<_>| name.as_ref().is_some_and(|name| only_value(&head.headers, name).is_none());
+        headers.into_iter().find(|(name, _)| is_ambiguous(name)).map_or(Ok(()), |(_, problem)| Err(problem))
+    }
+
+    /// `host` and `target` are the upstream's.
+    pub async fn forward(&self, request: Box<callers::Request>, host: HeaderValue, target: Bytes) -> Reply {
+        let Some(forwarder) = self.forwarder.clone() else { return replies::NO_ROUTE.respond(false) };
+        let grpc = is_grpc(&request.head.headers);
+        let has_own_deadline = grpc && request.head.headers.contains_key("grpc-timeout");
+        let call = self.call(forwarder, request, host, target);
         let mut response = match call.await {
             Ok(response) => response,
-            Err(Failed) => return replies::FAILED.respond(grpc).map(Either::Right),
+            Err(Failed) => return replies::FAILED.respond(grpc),
         };
-        if let Some((caller, permit)) =
-            caller.and_then(|caller| Some((caller, response.extensions_mut().remove::<Arc<Permit>>()?)))
-        {
-            let (upstream, idle_timeout, cancel_linger) =
-                (hyper::upgrade::on(&mut response), self.timeout, self.cancel_linger);
-            tokio::spawn(async move {
-                Tunnel { caller, upstream, permit, idle_timeout, cancel_linger }.run().await;
-                drop(seat);
-            });
+        if let Some(Whole(body)) = response.extensions_mut().remove() {
+            return response.map(|_| replies::full(body));
         }
-        match response.extensions_mut().remove() {
-            Some(Whole(body)) => {
-                response.map(|_| Either::Right(Full::new(body).map_err(Into::into).boxed_unsync()))
-            }
-            None => response.map(Either::Left),
+        if let Some(permit) = response.extensions_mut().remove::<Arc<Permit>>()
+            && let Some(upstream) = response.extensions_mut().remove()
+        {
+            let tunnel =
+                Tunnel { upstream, permit, idle_timeout: self.timeout, cancel_linger: self.cancel_linger };
+            response.extensions_mut().insert(tunnel);
+        }
+        match has_own_deadline {
+            true => response.map(AnyBody::new),
+            false => self.timeout_warning.watch(response),
         }
     }
 
-    async fn hold(&self, request: Request<Incoming>) -> Response<AnyBody> {
-        // hyper notices that a caller has gone only once the request's body is out of the way.
-        let mut request = request.map(drop);
-        request.headers_mut().remove(CONTENT_TYPE);
-        let call =
-            self.layer.layer(service_fn(async |_| Ok::<_, Infallible>(permits::grant()))).call(request);
-        let Ok(response) = call.await;
-        response.map(|body| Lines(body).map_err(Into::into).boxed_unsync())
+    #[allow(clippy::boxed_local, reason = "unboxed by the caller, it would take room in that one's future")]
+    fn call(
+        &self,
+        forwarder: Arc<Forwarder>,
+        request: Box<callers::Request>,
+        host: HeaderValue,
+        target: Bytes,
+    ) -> impl Future<Output = Result<Response<HttpBody<AnyBody>>, Failed>> + use<> {
+        let callers::Request { head, spelling, body, .. } = *request;
+        let outbound =
+            Box::new(Head { method: head.method.clone(), host, target, headers: HeaderMap::new(), spelling });
+        // The layer reads the caller's own headers, and may shorten `grpc-timeout`.
+        let send = service_fn(move |request: Request<(Box<Head>, _)>| {
+            let (mut head, (mut outbound, body)) = request.into_parts();
+            prepare_request(&mut head);
+            outbound.headers = head.headers;
+            forwarder.clone().forward(outbound, body)
+        });
+        // Neither service is ever unready.
+        self.layer.layer(send).call(Request::from_parts(head, (outbound, body)))
+    }
+
+    /// `rest` is what follows the route's prefix.
+    pub async fn serve_permit(&self, request: Box<callers::Request>, prefix: &str, rest: &[u8]) -> Reply {
+        let callers::Request { mut head, body, .. } = *request;
+        drop(body);
+        match head.method {
+            Method::POST => {
+                head.headers.remove(CONTENT_TYPE);
+                let offered_to = match only_value(&head.headers, &permits::NOTIFY) {
+                    Some("") => None,
+                    Some(word) if word.eq_ignore_ascii_case("wanted") => {
+                        Some(select(&head, &self.class_header, &self.key_header, self.bulkhead.clone()))
+                    }
+                    _ => return replies::BAD_NOTIFY.respond(false),
+                };
+                let (holders, prefix) = (self.holders.clone(), prefix.to_owned());
+                let grant = service_fn(move |_| {
+                    std::future::ready(Ok::<_, Infallible>(holders.grant(&prefix, offered_to.clone())))
+                });
+                let Ok(response) = self.layer.layer(grant).call(Request::from_parts(head, ())).await;
+                response.map(permits::with_last_line)
+            }
+            Method::DELETE => self.holders.release(rest).await,
+            _ => replies::POST_ONLY.respond(is_grpc(&head.headers)),
+        }
     }
 }
 
+fn select(
+    head: &Parts,
+    class_header: &Option<HeaderName>,
+    key_header: &Option<HeaderName>,
+    bulkhead: Bulkhead,
+) -> Bulkhead {
+    let given = |name: &Option<_>| only_value(&head.headers, name.as_ref()?).filter(|it| !it.is_empty());
+    let bulkhead = given(class_header).into_iter().fold(bulkhead, Bulkhead::with_class);
+    given(key_header).into_iter().fold(bulkhead, Bulkhead::with_key)
+}
+
 /// Empty if the header is missing. `None` if it is ambiguous, since the upstream might read another than we do.
-fn key_in<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
+fn only_value<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
     let mut values = headers.get_all(name).into_iter();
     match (values.next(), values.next()) {
         (None, _) => Some(""),
         (Some(only), None) => std::str::from_utf8(only.as_bytes()).ok(),
         _ => None,
     }
-}
-
-/// Whether an upstream could take some segment to mean the parent directory.
-fn climbs(path: &str) -> bool {
-    if !path.contains("..") && !path.contains('%') {
-        return false;
-    }
-    let decoded = path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
-    decoded.split(['/', '\\', ';']).any(|segment| segment == "..")
 }

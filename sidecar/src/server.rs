@@ -3,8 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use fleetcap_proto::tls::{Acceptor, ClientCertificates};
-use http_body_util::Either;
+use fleetcap_transport::tls::{Acceptor, ClientCertificates};
 use rustix::process::{Resource, getrlimit};
 use tokio::{
     sync::watch,
@@ -14,15 +13,17 @@ use tokio::{
 
 use crate::{
     Config,
-    admin::{self, Phase},
-    connections::{Connections, listen},
-    route::{Route, Routes},
+    admin::{Admin, Phase},
+    callers::{Connections, listen},
+    route::Route,
+    router::Router,
+    routing::Entry,
 };
 
 /// After this it is ready without a lease, so that an outage of the control plane keeps no application from starting.
-const FIRST_LEASE_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// For callers to read the end of their responses.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ADMIN_CONNECTIONS: usize = 64;
 /// For the admin port, the listeners and the control plane.
 const RESERVED_DESCRIPTORS: u64 = 192;
@@ -31,9 +32,10 @@ const RESERVED_DESCRIPTORS: u64 = 192;
 pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let (mut by_address, mut bulkheads) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     for (number, settings) in (1..).zip(&config.routes) {
-        let route = Route::new(settings, &config).with_context(|| format!("route {number}"))?;
+        let route = || anyhow::Ok((Entry::new(settings)?, Route::new(settings, &config)?));
+        let (entry, route) = route().with_context(|| format!("route {number}"))?;
         bulkheads.push(route.bulkhead.clone());
-        by_address.entry(settings.listen).or_default().push(route);
+        by_address.entry(settings.listen).or_default().push((entry, route));
     }
     // Each caller's connection may need another to the upstream.
     let affordable =
@@ -54,27 +56,17 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
     )?;
     let (for_probes, mut accepting) = (acceptor(ClientCertificates::Ignored)?, JoinSet::new());
     for (address, routes) in by_address {
-        let (listener, routes, connections) =
-            (listen(address)?, Arc::new(Routes::new(routes)), connections.clone());
+        let (listener, connections, tls) = (listen(address)?, connections.clone(), for_callers.clone());
         tracing::info!(address = %listener.local_addr()?, "listening for calls");
-        let answer = move |request, seat| {
-            let routes = routes.clone();
-            async move { routes.answer(request, seat).await }
-        };
-        let tls = for_callers.clone();
-        accepting.spawn(async move { connections.accept(listener, tls, answer).await });
+        let router = Router::new(routes, tls.is_some());
+        accepting.spawn(async move { connections.accept(listener, tls, router).await });
     }
 
-    let (listener, (phase, seen), client) =
-        (listen(config.admin_listen)?, watch::channel(Phase::Starting), config.client.clone());
+    let (listener, phase) = (listen(config.admin_listen)?, watch::Sender::new(Phase::Starting));
     tracing::info!(address = %listener.local_addr()?, "listening for probes");
-    let answer = move |request: http::Request<_>, _| {
-        std::future::ready(admin::answer(request.uri().path(), *seen.borrow(), &client).map(Either::Right))
-    };
+    let admin = Admin { phase: phase.subscribe(), client: config.client.clone() };
     accepting.spawn(async move {
-        Connections::new(MAX_ADMIN_CONNECTIONS, config.head_timeout)
-            .accept(listener, for_probes, answer)
-            .await
+        Connections::new(MAX_ADMIN_CONNECTIONS, config.head_timeout).accept(listener, for_probes, admin).await
     });
 
     let start = async {
@@ -84,7 +76,7 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
                 let _ = bulkhead.wait_for_lease().await;
             }
         };
-        if timeout(FIRST_LEASE_PATIENCE, leases).await.is_err() {
+        if timeout(FIRST_LEASE_TIMEOUT, leases).await.is_err() {
             tracing::warn!("ready without a lease; calls are refused until the control plane is reached");
         }
         phase.send_replace(Phase::Serving);
@@ -101,8 +93,6 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
     // The listeners stay open meanwhile, so that a late call is told why it is refused.
     config.client.shutdown().await;
     accepting.shutdown().await;
-    if let Some(connections) = Arc::into_inner(connections) {
-        let _ = timeout(FLUSH_PATIENCE, connections.graceful.shutdown()).await;
-    }
+    let _ = timeout(FLUSH_TIMEOUT, connections.close()).await;
     Ok(())
 }

@@ -2,41 +2,49 @@
 
 use std::{future::pending, io, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use fleetcap_sdk::Permit;
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::Notify,
     time::{sleep, timeout},
 };
 
+use crate::{http1::Reader, socket::Socket};
+
 const BUFFER_BYTES: usize = 8 * 1024;
 
+/// Among the extensions of a `101 Switching Protocols`.
+#[derive(Clone)]
 pub struct Tunnel {
-    pub caller: OnUpgrade,
-    pub upstream: OnUpgrade,
+    pub upstream: Switched,
     pub permit: Arc<Permit>,
     pub idle_timeout: Option<Duration>,
     pub cancel_linger: Duration,
 }
 
+/// The upstream's side, as it leaves the upstream among the extensions of its `101`.
+#[derive(Clone)]
+pub struct Switched {
+    pub socket: Socket,
+    /// Of the new protocol.
+    pub already_read: Bytes,
+}
+
 impl Tunnel {
-    pub async fn run(self) {
+    pub async fn run(self, caller: Reader) {
         let progress = Notify::new();
         let carry = async {
-            let (caller, upstream) =
-                tokio::try_join!(self.caller, self.upstream).map_err(io::Error::other)?;
-            let ((from_caller, to_caller), (from_upstream, to_upstream)) =
-                (split(TokioIo::new(caller)), split(TokioIo::new(upstream)));
+            let (Switched { socket: upstream, already_read }, Reader { socket: caller, buffer, .. }) =
+                (self.upstream, caller);
             tokio::try_join!(
-                pump(from_caller, to_upstream, &progress),
-                pump(from_upstream, to_caller, &progress)
+                pump(io::Cursor::new(buffer).chain(caller.clone()), upstream.clone(), &progress),
+                pump(io::Cursor::new(already_read).chain(upstream), caller, &progress)
             )
         };
         let stalled = async {
-            let Some(patience) = self.idle_timeout else { return pending().await };
-            while timeout(patience, progress.notified()).await.is_ok() {}
+            let Some(time_limit) = self.idle_timeout else { return pending().await };
+            while timeout(time_limit, progress.notified()).await.is_ok() {}
         };
         let closed_by_both = tokio::select! {
             biased;

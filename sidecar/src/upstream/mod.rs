@@ -1,226 +1,244 @@
 //! Sends a request on to one route's upstream, over that route's own connections.
 
-mod bodies;
+mod dial;
+mod directory;
 mod http1;
+mod http2;
+mod replay;
 mod tls;
 
 use std::{
-    error::Error,
+    pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
-use http::{
-    HeaderValue, Request, Response, StatusCode, Uri, Version,
-    header::{HOST, UPGRADE},
-    uri::{Authority, PathAndQuery, Scheme},
-};
+use anyhow::anyhow;
+use bytes::Bytes;
+use fleetcap_sdk::layer::internal::is_grpc;
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header::UPGRADE};
 use http_body::Body;
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
+use http_body_util::BodyExt;
+use tokio::time::sleep;
+use tower::BoxError;
+
+use dial::{Dialer, Offer};
+use replay::Replay;
+
+use crate::{
+    callers::RequestBody,
+    config::{HttpVersion, Route, Upstream},
+    headers,
+    http1::Spelling,
+    replies::{self, AnyBody, Reply},
+    throttle::Throttle,
 };
 
-use bodies::RequestBody;
-pub use bodies::{ResponseBody, Whole};
-use http1::Lent;
-
-use crate::{config::Upstream, headers, replies};
-
+/// For the name, TCP, the proxy, TLS and HTTP/2's settings together. Sending again stops after this too.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Under the 5 s after which Node and Apache close an idle connection. A call that met that close could not be retried.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
-/// Bounds a response's head, and how much of a body is held at a time.
-const BUFFER_BYTES: usize = 64 * 1024;
-const STREAM_WINDOW_BYTES: u32 = 256 * 1024;
-/// Room for very many stalled streams, so that they cannot starve the others on their connection.
-const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
-
-type Connector = HttpsConnector<HttpConnector>;
-type Outcome = Result<(Response<Incoming>, Option<Lent>), Failure>;
-
-enum Failure {
-    NotSent,
-    PerhapsSent,
-}
+/// The pause before a call is sent again doubles from the one to the other.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// A server refuses streams when it is overloaded, so one call makes at most one new connection for that.
+const REFUSALS_ON_ONE_CONNECTION: u32 = 4;
+const MAX_REFUSALS: u32 = 12;
 
 pub struct Forwarder {
-    scheme: Scheme,
-    authority: Authority,
-    host: HeaderValue,
-    /// Goes before the request's path, of which `stripped_bytes` are left out.
-    base_path: String,
-    stripped_bytes: usize,
-    negotiating: Arc<http1::Pool>,
-    for_upgrades: Arc<http1::Pool>,
-    http2: Client<Connector, RequestBody>,
+    dialer: Arc<Dialer>,
+    http1: Arc<http1::Pool>,
+    http2: Arc<http2::Pool>,
+    /// Whether TLS lets the upstream choose the protocol.
+    negotiates: bool,
     /// By the settings, or by the upstream's own choice when it was last asked.
     uses_http2: AtomicBool,
-    only_http2: bool,
-    started: Instant,
-    /// In seconds from then.
-    log_at: AtomicU64,
+    warning: Throttle,
 }
 
 /// The upstream gave no valid answer, but may have had the request.
 pub struct Failed;
 
-impl Forwarder {
-    pub fn new(upstream: &Upstream, prefix: &str) -> anyhow::Result<Arc<Self>> {
-        let (scheme, authority) =
-            upstream.url.scheme().zip(upstream.url.authority()).context("it has no host")?;
-        let tls = tls::client_config(upstream)?;
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let connector = || HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
-        // The only request that this client sends again is one of which it had written nothing.
-        let mut builder = Client::builder(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .set_host(false);
-        builder
-            .http2_only(true)
-            .http2_max_send_buf_size(BUFFER_BYTES)
-            .http2_max_header_list_size(BUFFER_BYTES as u32);
-        builder
-            .http2_initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .http2_initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+/// Among a response's extensions: a body that came whole with its head. The call is then over, and its permit needs
+/// no task to watch over a slow reader.
+#[derive(Clone)]
+pub struct Whole(pub Bytes);
 
+/// A request's head, as the upstream is to get it. It is passed in a box, since each future would hold a copy.
+pub struct Head {
+    pub method: Method,
+    pub host: HeaderValue,
+    /// A path and query.
+    pub target: Bytes,
+    pub headers: HeaderMap,
+    pub spelling: Spelling,
+}
+
+enum Failure {
+    NotSent(anyhow::Error),
+    /// The upstream never began it, and the body cannot be sent again.
+    NotKept,
+    PerhapsSent(anyhow::Error),
+}
+
+impl Forwarder {
+    pub fn new(upstream: &Upstream, route: &Route) -> anyhow::Result<Arc<Self>> {
+        // A call that was never sent is told so, and not that it timed out.
+        let connect_timeout =
+            route.timeout.map_or(CONNECT_TIMEOUT, |timeout| CONNECT_TIMEOUT.min(timeout * 9 / 10));
+        let dialer = Arc::new(Dialer::new(upstream, connect_timeout)?);
+        let (http1, negotiates) =
+            (http1::Pool::start(), upstream.http_version == HttpVersion::Auto && dialer.uses_tls());
         Ok(Arc::new(Self {
-            scheme: scheme.clone(),
-            authority: authority.clone(),
-            host: authority.as_str().try_into()?,
-            base_path: upstream.url.path().trim_end_matches('/').into(),
-            stripped_bytes: if upstream.strip_prefix { prefix.len() } else { 0 },
-            negotiating: http1::Pool::start(
-                connector().enable_all_versions().wrap_connector(tcp.clone()),
-                upstream.url.clone(),
-            ),
-            for_upgrades: http1::Pool::start(
-                connector().enable_http1().wrap_connector(tcp.clone()),
-                upstream.url.clone(),
-            ),
-            http2: builder.build(connector().enable_http2().wrap_connector(tcp)),
-            uses_http2: upstream.http2.into(),
-            only_http2: upstream.http2,
-            started: Instant::now(),
-            log_at: AtomicU64::new(0),
+            http2: Arc::new(http2::Pool::new(
+                dialer.clone(),
+                http1.clone(),
+                route.finish_abandoned.is_none(),
+            )),
+            http1,
+            dialer,
+            negotiates,
+            uses_http2: (negotiates || upstream.http_version == HttpVersion::Http2).into(),
+            warning: Throttle::default(),
         }))
     }
 
-    pub fn has_base_path(&self) -> bool {
-        !self.base_path.is_empty()
-    }
-
-    pub async fn forward(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-    ) -> Result<Response<ResponseBody>, Failed> {
-        let (mut head, body) = request.into_parts();
-        let (grpc, upgrade) = (headers::is_grpc(&head.headers), headers::wanted_upgrade(&head));
-        let asked_to_switch = upgrade.is_some();
-        headers::prepare_request(&mut head, upgrade, body.size_hint().exact().is_none());
-        head.headers.insert(HOST, self.host.clone());
-        head.version = Version::HTTP_11;
-        let Ok(path) = self.path_for(&head.uri) else {
-            return Ok(replies::LONG_PATH.respond(grpc).map(ResponseBody::Own));
+    pub async fn forward(self: Arc<Self>, head: Box<Head>, body: RequestBody) -> Result<Reply, Failed> {
+        let (grpc, asks_to_switch) = (is_grpc(&head.headers), head.headers.contains_key(UPGRADE));
+        // The rarer ways are boxed, so that the usual one does not carry room for them.
+        let outcome = if asks_to_switch {
+            Box::pin(self.send_upgrade(head, body)).await
+        } else if !grpc
+            && !self.uses_http2.load(Relaxed)
+            && let Some(connection) = self.http1.reuse()
+        {
+            connection.send(head, body).await
+        } else {
+            Box::pin(self.send(head, body, grpc)).await
         };
-        head.uri = path.into();
-
-        let (body, upload) = RequestBody::new(body);
-        let request = Request::from_parts(head, body);
-        let outcome = match () {
-            () if asked_to_switch => self.send_http1(&self.for_upgrades, request).await,
-            () if grpc || self.uses_http2.load(Relaxed) => Box::pin(self.send_http2(request)).await,
-            () => self.send_http1(&self.negotiating, request).await,
+        let (cause, problem) = match outcome {
+            Ok(mut response) => {
+                let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+                let protocol = switched.then(|| response.headers().get(UPGRADE).cloned()).flatten();
+                headers::remove_hop_by_hop(response.headers_mut(), protocol);
+                return Ok(response);
+            }
+            Err(Failure::NotSent(cause)) => (cause, Some(replies::UNREACHABLE)),
+            Err(Failure::NotKept) => {
+                (anyhow!("it was turned away, with a body too large to send again"), Some(replies::NOT_KEPT))
+            }
+            Err(Failure::PerhapsSent(cause)) => (cause, None),
         };
-        match outcome {
-            Ok((response, _)) if response.status() == StatusCode::SWITCHING_PROTOCOLS && !asked_to_switch => {
-                Err(Failed)
-            }
-            Ok((mut response, connection)) => {
-                let switched = response
-                    .headers()
-                    .get(UPGRADE)
-                    .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS)
-                    .cloned();
-                headers::remove_hop_by_hop(response.headers_mut(), switched);
-                *response.version_mut() = Version::HTTP_11;
-                Ok(ResponseBody::of(response, upload, connection))
-            }
-            // The permit need not linger.
-            Err(Failure::NotSent) => Ok(replies::UNREACHABLE.respond(grpc).map(ResponseBody::Own)),
-            Err(Failure::PerhapsSent) => Err(Failed),
+        // Nothing of the request, which may hold credentials.
+        if self.warning.allows() {
+            tracing::warn!(upstream = %self.dialer.authority(), cause = ?format!("{cause:#}"), "a call failed");
         }
+        // The permit of a call that was not sent need not linger.
+        problem.map(|problem| problem.respond(grpc)).ok_or(Failed)
     }
 
-    async fn send_http1(&self, pool: &Arc<http1::Pool>, mut request: Request<RequestBody>) -> Outcome {
+    /// Sends again whatever the upstream certainly never began.
+    async fn send(&self, head: Box<Head>, body: RequestBody, grpc: bool) -> Result<Reply, Failure> {
+        let (mut body, mut pause, mut refusals) = (Replay::new(body), FIRST_PAUSE, 0);
+        let give_up_at = Instant::now() + self.dialer.timeout;
+        let may_choose = self.negotiates && !grpc;
         loop {
-            let (mut connection, reused) = match pool.reuse() {
-                Some(connection) => (connection, true),
-                None => match Box::pin(pool.connect())
-                    .await
-                    .map_err(|error| self.log(&*error, Failure::NotSent))?
+            let cause = if grpc || self.uses_http2.load(Relaxed) {
+                match self
+                    .http2
+                    .stream(if may_choose { Offer::Both } else { Offer::Http2 }, give_up_at)
+                    .await?
                 {
-                    Some(connection) => (connection, false),
+                    Some(stream) => match stream.send(&head, body).await? {
+                        http2::Outcome::Answered(response) => return Ok(response),
+                        http2::Outcome::TurnedAway { body: rewound, cause, connection } => {
+                            body = rewound;
+                            refusals += u32::from(cause.is_reset());
+                            match refusals {
+                                MAX_REFUSALS => return Err(Failure::NotSent(cause.into())),
+                                REFUSALS_ON_ONE_CONNECTION => connection.retire(),
+                                _ => {}
+                            }
+                            cause.into()
+                        }
+                    },
                     None => {
-                        self.uses_http2.store(true, Relaxed);
-                        return Box::pin(self.send_http2(request)).await;
+                        self.uses_http2.store(!self.negotiates, Relaxed);
+                        anyhow!("it keeps changing its protocol")
                     }
-                },
+                }
+            } else if let Some(connection) = self.http1.reuse() {
+                return connection.send(head, body.without_copy()).await;
+            } else {
+                let dialed = self.dialer.dial(if may_choose { Offer::Both } else { Offer::Http1 }).await;
+                let dialed = dialed.map_err(Failure::NotSent)?;
+                if !dialed.is_http2 {
+                    return self.http1.adopt(dialed).send(head, body.without_copy()).await;
+                }
+                self.uses_http2.store(true, Relaxed);
+                anyhow!("it keeps changing its protocol")
             };
-            // hyper hands a request back only if it has written nothing of it.
-            request = match connection.sender.try_send_request(request).await {
-                Ok(response) => return Ok((response, Some(connection))),
-                Err(mut failure) => match failure.take_message() {
-                    Some(unsent) if reused => unsent,
-                    Some(_) => return Err(self.log(&failure.into_error(), Failure::NotSent)),
-                    None => return Err(self.log(&failure.into_error(), Failure::PerhapsSent)),
-                },
-            };
-        }
-    }
-
-    async fn send_http2(&self, mut request: Request<RequestBody>) -> Outcome {
-        let mut target = request.uri().clone().into_parts();
-        (target.scheme, target.authority) = (Some(self.scheme.clone()), Some(self.authority.clone()));
-        *request.uri_mut() = Uri::from_parts(target).map_err(|error| self.log(&error, Failure::NotSent))?;
-        self.http2.request(request).await.map(|response| (response, None)).map_err(|error| {
-            // The upstream may no longer speak it.
-            self.uses_http2.store(self.only_http2, Relaxed);
-            self.log(&error, if error.is_connect() { Failure::NotSent } else { Failure::PerhapsSent })
-        })
-    }
-
-    /// Whatever host the request names, only its path and query are used.
-    fn path_for(&self, asked: &Uri) -> Result<PathAndQuery, http::uri::InvalidUri> {
-        match asked.path_and_query() {
-            Some(unchanged) if self.stripped_bytes == 0 && self.base_path.is_empty() => Ok(unchanged.clone()),
-            _ => {
-                let path = format!("{}{}", self.base_path, &asked.path()[self.stripped_bytes..]);
-                let query = asked.query().map(|query| format!("?{query}")).unwrap_or_default();
-                if path.is_empty() { format!("/{query}") } else { path + &query }.try_into()
+            if Instant::now() + pause >= give_up_at {
+                return Err(Failure::NotSent(cause));
             }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
-    /// At most once a second, and nothing of the request, which may hold credentials.
-    fn log(&self, error: &(dyn Error + 'static), failure: Failure) -> Failure {
-        let second = self.started.elapsed().as_secs();
-        if self.log_at.fetch_max(second + 1, Relaxed) <= second {
-            let cause = std::iter::successors(Some(error), |error| (*error).source()).last();
-            tracing::warn!(upstream = %self.authority, cause = ?cause.map(ToString::to_string).unwrap_or_default(), "a call failed");
-        }
-        failure
+    async fn send_upgrade(&self, head: Box<Head>, body: RequestBody) -> Result<Reply, Failure> {
+        let dialed = self.dialer.dial(Offer::Upgrade).await.map_err(Failure::NotSent)?;
+        self.http1.adopt(dialed).send(head, body).await
+    }
+}
+
+/// A body to pass on as it comes.
+trait Source: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static {
+    /// Whether all of it is in hand.
+    fn is_whole(&self) -> bool;
+}
+
+impl Source for RequestBody {
+    fn is_whole(&self) -> bool {
+        RequestBody::is_whole(self)
+    }
+}
+
+fn streaming(
+    response: Response<()>,
+    body: impl Body<Data = Bytes, Error = BoxError> + Send + 'static,
+) -> Reply {
+    response.map(|()| body.boxed_unsync())
+}
+
+fn whole(mut response: Response<()>, body: Bytes) -> Reply {
+    if !body.is_empty() {
+        response.extensions_mut().insert(Whole(body));
+    }
+    response.map(|()| AnyBody::default())
+}
+
+/// Polls once, with nothing to wake.
+fn poll_now<T>(poll: impl FnOnce(&mut Context) -> Poll<T>) -> Poll<T> {
+    poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// A task that ends with this handle.
+struct Task<T>(tokio::task::JoinHandle<T>);
+
+impl<T> Task<T> {
+    /// `None` if it panicked.
+    fn poll(&mut self, cx: &mut Context) -> Poll<Option<T>> {
+        Pin::new(&mut self.0).poll(cx).map(Result::ok)
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
