@@ -1,0 +1,71 @@
+//! Notices a `run` inside another that could only wait for itself.
+
+use std::{collections::HashSet, net::SocketAddr};
+
+use anyhow::ensure;
+use clap::Parser;
+use fleetcap_proto::v1::{GetLimitRequest, Limit, limit_service_client::LimitServiceClient};
+use tokio::net::lookup_host;
+
+use super::{Args, holder::COMMAND, processes::ancestors_arguments};
+
+pub async fn check(inner: &Args) -> anyhow::Result<()> {
+    let (ancestors, name, mut outer) = (ancestors_arguments().collect::<Vec<_>>(), &inner.limit, Vec::new());
+    // A holder's arguments have the servers, which may have come from a variable. Its parent's have the rest.
+    for pair in ancestors.windows(2) {
+        if let ([_, command, servers, ..], [_, wrappers @ ..]) = (&pair[0][..], &pair[1][..])
+            && command == COMMAND
+            && let Ok(args) = Args::try_parse_from(wrappers)
+            && args.limit == *name
+            && share_a_node(&servers.to_string_lossy(), &inner.server.list()).await
+        {
+            outer.push(args);
+        }
+    }
+    if outer.is_empty() {
+        return Ok(());
+    }
+    // An agent's credentials do not let it read a limit.
+    let Some(limit) = read_limit(inner).await else {
+        say!(
+            "this is inside another `fleetcap run` on limit \"{name}\"; if that holds all of the cap, this waits for itself"
+        );
+        return Ok(());
+    };
+    let class = limit.classes.iter().find(|class| class.name == inner.class()).and_then(|class| class.max);
+    let key = limit
+        .key_overrides
+        .get(inner.key())
+        .copied()
+        .or(limit.per_key_max)
+        .filter(|_| !inner.key().is_empty());
+    for (what, cap, held) in [
+        ("the limit", limit.max_concurrent, outer.len()),
+        ("its class", class, outer.iter().filter(|outer| outer.class() == inner.class()).count()),
+        ("its key", key, outer.iter().filter(|outer| outer.key() == inner.key()).count()),
+    ] {
+        // A cap of 0 is a pause, which may end.
+        ensure!(
+            limit.is_observing() || !cap.is_some_and(|cap| (1..=held).contains(&(cap as usize))),
+            "this would wait for itself: it is inside another `fleetcap run` on limit \"{name}\", which holds all \
+             that {what} allows. Run the inner command directly, since it is under a permit already"
+        );
+    }
+    Ok(())
+}
+
+async fn read_limit(args: &Args) -> Option<Limit> {
+    let mut limits = LimitServiceClient::new(args.server.connect().await.ok()?);
+    limits.get_limit(GetLimitRequest { name: args.limit.to_string() }).await.ok()?.into_inner().limit
+}
+
+async fn share_a_node(ours: &str, theirs: &str) -> bool {
+    let resolve = async |servers: &str| {
+        let mut found = HashSet::<SocketAddr>::new();
+        for server in servers.split(',') {
+            found.extend(lookup_host(server).await.into_iter().flatten());
+        }
+        found
+    };
+    ours == theirs || !resolve(ours).await.is_disjoint(&resolve(theirs).await)
+}
