@@ -1,24 +1,28 @@
 //! `fleetcap apply`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf, process::ExitCode};
 
 use anyhow::{anyhow, ensure};
 use fleetcap_proto::{
     bounds::{MAX_APPLIED_BYTES, MAX_APPLY_BYTES},
-    v1::{ApplyLimitsRequest, ApplyLimitsResponse, limit_service_client::LimitServiceClient},
+    v1::{ApplyLimitsRequest, ApplyLimitsResponse, Limit, limit_service_client::LimitServiceClient},
+    words::Action,
 };
 use prost::Message;
 
 use crate::{
     connection::{ClientArgs, explain},
-    limit::{changes, file},
+    limit::{self, changes, file},
     output::printable,
 };
+
+/// Apart from 1, for an error, and 2, for a wrong flag.
+const DIFFERED: u8 = 3;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   fleetcap limit list --output yaml > limits.yaml
-  fleetcap apply -f limits.yaml --prune --dry-run")]
+  fleetcap apply -f limits.yaml --prune --dry-run --exit-code")]
 pub struct Args {
     /// Limits in YAML or JSON, or - for standard input. A setting that it leaves out is reset
     #[arg(short, long, value_name = "FILE")]
@@ -29,11 +33,14 @@ pub struct Args {
     /// Delete the limits that the file leaves out
     #[arg(long)]
     prune: bool,
+    /// Exit with 3 if the limits differ from the file
+    #[arg(long)]
+    exit_code: bool,
     #[command(flatten)]
     client: ClientArgs,
 }
 
-pub async fn run(Args { file, dry_run, prune, client }: Args) -> anyhow::Result<()> {
+pub async fn run(Args { file, dry_run, prune, exit_code, client }: Args) -> anyhow::Result<ExitCode> {
     client.output.refuse_yaml()?;
     let (places, limits): (Vec<_>, Vec<_>) = file::read(&file)?.into_iter().unzip();
     let request = ApplyLimitsRequest { limits, prune, dry_run };
@@ -43,8 +50,10 @@ pub async fn run(Args { file, dry_run, prune, client }: Args) -> anyhow::Result<
         file.display(),
         MAX_APPLY_BYTES >> 20
     );
-    let mut service =
-        LimitServiceClient::new(client.server.connect().await?).max_decoding_message_size(MAX_APPLIED_BYTES);
+    let channel = client.server.connect().await?;
+    limit::check_cluster_version(channel.clone(), &request.limits).await?;
+    let mut service = LimitServiceClient::new(channel).max_decoding_message_size(MAX_APPLIED_BYTES);
+    let before = if prune { limit::list(&mut service).await? } else { Vec::new() };
     let response = service.apply_limits(request).await.map_err(|status| {
         let index = status
             .message()
@@ -55,7 +64,28 @@ pub async fn run(Args { file, dry_run, prune, client }: Args) -> anyhow::Result<
             None => explain(status),
         }
     })?;
-    client.output.print(response.get_ref(), |response| describe(response, places.len(), dry_run))
+    let response = response.into_inner();
+    warn_of_pruned_pods(&before, &response, dry_run);
+    client.output.print(&response, |response| describe(response, places.len(), dry_run))?;
+    Ok(if exit_code && !response.changes.is_empty() { DIFFERED.into() } else { ExitCode::SUCCESS })
+}
+
+fn warn_of_pruned_pods(before: &[Limit], response: &ApplyLimitsResponse, dry_run: bool) {
+    let deleted: BTreeSet<_> = response
+        .changes
+        .iter()
+        .filter(|change| change.is(Action::Deleted))
+        .map(|change| &change.limit)
+        .collect();
+    let effect =
+        if dry_run { "deleting it would have their calls refused" } else { "their calls are now refused" };
+    for limit in before.iter().filter(|limit| limit.pods() > 0 && deleted.contains(&limit.name)) {
+        eprintln!(
+            "warning: {} is not in the file, but has live pods ({}); {effect}",
+            printable(&limit.name),
+            limit.pods()
+        );
+    }
 }
 
 fn describe(response: &ApplyLimitsResponse, in_file: usize, dry_run: bool) -> String {
@@ -64,8 +94,8 @@ fn describe(response: &ApplyLimitsResponse, in_file: usize, dry_run: bool) -> St
         lines.push(format!("{} {}", change.action, change.limit));
         lines.extend(change.fields.iter().map(|field| format!("  {}", changes::describe(field))));
     }
-    let count = |action| response.changes.iter().filter(|change| change.action == action).count();
-    let [created, changed, deleted] = ["created", "changed", "deleted"].map(count);
+    let count = |action| response.changes.iter().filter(|change| change.is(action)).count();
+    let [created, changed, deleted] = [Action::Created, Action::Changed, Action::Deleted].map(count);
     let (unchanged, remark) = (
         in_file.saturating_sub(created + changed),
         if dry_run { " (dry run: nothing was done)" } else { "" },

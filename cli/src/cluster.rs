@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use fleetcap_control_plane::founding::Peer;
-use fleetcap_proto::v1::{cluster_service_client::ClusterServiceClient, *};
+use fleetcap_proto::{
+    v1::{cluster_service_client::ClusterServiceClient, *},
+    words::MemberRole,
+};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -69,7 +72,8 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
             let request = AddMemberRequest { node_id: node_id.clone(), address: address.to_string() };
             let response = service.add_member(request).await.map_err(explain)?;
             let votes = |member: &Member| {
-                member.node_id == node_id && ["leader", "follower"].contains(&&*member.role)
+                member.node_id == node_id
+                    && (member.is(MemberRole::Leader) || member.is(MemberRole::Follower))
             };
             let promotion = async {
                 while !service
@@ -118,19 +122,31 @@ fn describe(status: &GetStatusResponse) -> String {
         .restore_wait
         .map(|wait| format!(", restored: no leases for another {}", seconds(to_std(Some(wait)))));
     let summary = format!(
-        "cluster {}, {leader}, term {}{}",
+        "cluster {}, {leader}, term {}, cluster version {}{}",
         status.cluster_id,
         status.term,
+        status.cluster_version.unwrap_or(1),
         restored.unwrap_or_default()
     );
     let row = |member: &Member| {
         let reachable = member.reachable.map_or("?", |reachable| if reachable { "yes" } else { "no" });
         let lag = member.lag.map_or("?".into(), |lag| lag.to_string());
+        let supports = member.newest_cluster_version.map_or("?".into(), |version| version.to_string());
         let [address, version] = [&member.address, &member.version]
             .map(|text| if text.is_empty() { "?".into() } else { text.clone() });
-        [member.node_id.clone(), address, member.role.clone(), reachable.into(), lag, version]
+        [member.node_id.clone(), address, member.role.clone(), reachable.into(), lag, version, supports]
     };
-    let members =
-        table(["NODE", "ADDRESS", "ROLE", "REACHABLE", "LAG", "VERSION"], status.members.iter().map(row));
-    format!("{}\n\n{members}", printable(&summary))
+    let members = table(
+        ["NODE", "ADDRESS", "ROLE", "REACHABLE", "LAG", "VERSION", "SUPPORTS"],
+        status.members.iter().map(row),
+    );
+    let warning = |member: &Member| {
+        let line = format!(
+            "warning: node {} would found a second cluster if it lost its data directory; restart it with --join",
+            member.node_id
+        );
+        format!("\n{}\n", printable(&line))
+    };
+    let warnings: String = status.members.iter().filter(|member| member.stands_alone).map(warning).collect();
+    format!("{}\n\n{members}{warnings}", printable(&summary))
 }

@@ -3,8 +3,8 @@
 use std::{error::Error, path::PathBuf, time::Duration};
 
 use anyhow::{anyhow, bail};
-use fleetcap_proto::{Address, Channel, CredentialSources, Credentials};
 use fleetcap_sdk::{Client, ClientBuilder};
+use fleetcap_transport::{Address, Channel, CredentialSources, Credentials, causes};
 use tokio::{task::JoinSet, time::timeout};
 use tonic::Status;
 use tonic_health::pb::{
@@ -13,9 +13,9 @@ use tonic_health::pb::{
 
 use crate::output::Format;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than a node waits for anything, so that its own explanation arrives first.
-const CALL_PATIENCE: Duration = Duration::from_secs(70);
+const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// The flags that every client command takes.
 #[derive(clap::Args)]
@@ -63,9 +63,13 @@ impl ServerArgs {
         connect(&self.server, &sources.load().map_err(anyhow::Error::msg)?).await
     }
 
+    /// With commas between them.
+    pub fn list(&self) -> String {
+        self.server.iter().map(Address::as_str).collect::<Vec<_>>().join(",")
+    }
+
     pub fn sdk(&self, pod: Option<String>) -> ClientBuilder {
-        let builder =
-            Client::builder().servers(self.server.iter().map(Address::as_str).collect::<Vec<_>>().join(","));
+        let builder = Client::builder().servers(self.list());
         let builder = self.token_file.iter().fold(builder, ClientBuilder::token_file);
         let builder = self.tls_ca.iter().fold(builder, ClientBuilder::tls_ca);
         let builder = self
@@ -83,7 +87,7 @@ pub async fn connect(servers: &[Address], credentials: &Credentials) -> anyhow::
     for server in servers {
         let (server, credentials) = (server.clone(), credentials.clone());
         attempts.spawn(async move {
-            let outcome = timeout(CONNECT_PATIENCE, probe(&server, &credentials)).await;
+            let outcome = timeout(CONNECT_TIMEOUT, probe(&server, &credentials)).await;
             outcome
                 .unwrap_or_else(|_| bail!("no answer"))
                 .map_err(|error| format!("{server} ({})", error.root_cause()))
@@ -106,8 +110,8 @@ pub async fn connect(servers: &[Address], credentials: &Credentials) -> anyhow::
 async fn probe(server: &Address, credentials: &Credentials) -> anyhow::Result<(Channel, bool)> {
     // Keepalives are how a watch notices that its node has frozen.
     let endpoint =
-        server.endpoint().http2_keep_alive_interval(CONNECT_PATIENCE).keep_alive_timeout(CONNECT_PATIENCE);
-    let channel = credentials.channel(endpoint.timeout(CALL_PATIENCE), server);
+        server.endpoint().http2_keep_alive_interval(CONNECT_TIMEOUT).keep_alive_timeout(CONNECT_TIMEOUT);
+    let channel = credentials.channel(endpoint.timeout(CALL_TIMEOUT), server);
     let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await;
     let health =
         health.map_err(|status| if status.source().is_some() { status.into() } else { explain(status) })?;
@@ -116,7 +120,7 @@ async fn probe(server: &Address, credentials: &Credentials) -> anyhow::Result<(C
 
 /// A node's message already names the field and the remedy.
 pub fn explain(status: Status) -> anyhow::Error {
-    match std::iter::successors(status.source(), |cause| (*cause).source()).last() {
+    match causes(&status).last() {
         Some(cause) => anyhow!("the connection failed: {cause}"),
         None => anyhow!("{}", status.message()),
     }

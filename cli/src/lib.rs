@@ -5,13 +5,14 @@ mod agent;
 mod apply;
 mod backup;
 mod cluster;
-pub mod connection;
-pub mod demo;
+mod connection;
+mod demo;
 mod input;
 mod lease;
 mod limit;
 mod logging;
 mod output;
+mod paging;
 mod run;
 mod serve;
 mod signals;
@@ -21,7 +22,11 @@ mod yaml;
 
 use std::{ffi::OsString, io, process::ExitCode};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
+
+pub use connection::connect;
+pub use demo::free_address;
+pub use serve::raise_open_file_limit;
 
 /// Fleet-wide concurrency limits.
 #[derive(Parser)]
@@ -78,17 +83,37 @@ enum Command {
     DemoPod(demo::pod::Args),
     /// Started by `run`. Not a stable interface.
     #[command(hide = true)]
-    RunGuard,
+    RunHolder {
+        /// For a `run` inside the job to find.
+        servers: String,
+        blocked: u64,
+    },
+    /// Started by `run`. Not a stable interface.
+    #[command(hide = true)]
+    RunWitness,
     /// Started by `run`. Not a stable interface.
     #[command(hide = true)]
     RunExec {
+        blocked: u64,
         #[arg(required = true)]
         command: Vec<OsString>,
     },
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        let message = error.to_string();
+        // clap repeats a bad value whole.
+        if error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            && error.use_stderr()
+            && output::shortened(&message) != message
+        {
+            eprint!("{}", output::shortened(&message));
+            std::process::exit(error.exit_code());
+        }
+        error.exit()
+    });
+    match run(cli.command) {
         Ok(status) => status,
         // The reader, such as `head`, has all that it wants.
         Err(error)
@@ -97,7 +122,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {}", output::printable(&format!("{error:#}")));
+            eprintln!("error: {}", output::printable(&output::shortened(&format!("{error:#}"))));
             ExitCode::FAILURE
         }
     }
@@ -114,16 +139,17 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         match command {
             Command::Serve(args) => serve::run(*args).await,
             Command::Agent(args) => agent::run(*args).await,
-            Command::Run(args) => return run::run(args).await,
-            Command::RunGuard => run::helpers::guard(),
-            Command::RunExec { command } => return Ok(run::helpers::exec(&command)),
+            Command::Run(args) => return run::wrapper::run(args).await,
+            Command::RunHolder { blocked, .. } => return run::holder::run(blocked).await,
+            Command::RunWitness => run::witness::run(),
+            Command::RunExec { blocked, command } => return Ok(run::exec::run(blocked, &command)),
             Command::Demo { keep } => demo::run(keep).await,
             Command::Completions { shell } => print_completions(shell),
             Command::Limit(args) => limit::run(args).await,
             Command::Lease(args) => lease::run(args).await,
             Command::Watch(args) => watch::run(args).await,
             Command::Cluster(args) => cluster::run(args).await,
-            Command::Apply(args) => apply::run(args).await,
+            Command::Apply(args) => return apply::run(args).await,
             Command::Backup(args) => backup::back_up(args).await,
             Command::Restore(args) => backup::restore(args),
             Command::DemoVendor { listen } => demo::vendor::run(listen.0).await,

@@ -50,6 +50,17 @@ pub fn printable(text: &str) -> String {
     text.chars().map(show).collect()
 }
 
+/// Leaves out the middle of a message that repeats a huge value. Its start says where, and its end says why.
+pub fn shortened(message: &str) -> String {
+    const MAX_BYTES: usize = 2_000;
+    const KEPT_BYTES: usize = 300;
+    if message.len() <= MAX_BYTES {
+        return message.into();
+    }
+    let [start, end] = [KEPT_BYTES, message.len() - KEPT_BYTES].map(|at| message.floor_char_boundary(at));
+    format!("{}…{}", &message[..start], &message[end..])
+}
+
 /// Exact, for settings.
 pub fn setting(duration: Option<prost_types::Duration>) -> String {
     format!("{:?}", to_std(duration))

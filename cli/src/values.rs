@@ -17,6 +17,9 @@ impl FromStr for Time {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
+        // humantime reads it as months.
+        let has_bare_m = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
+        ensure!(!has_bare_m, "M could mean minutes or months; write {} for minutes", text.to_lowercase());
         let time =
             humantime::parse_duration(text).ok().context("use a number with a unit, such as 10s or 500ms")?;
         ensure!(time <= LONGEST, "use at most a year");

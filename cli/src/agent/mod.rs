@@ -1,16 +1,20 @@
 //! `fleetcap agent`.
 
+mod proxy;
 mod route;
 
 use std::{
+    collections::BTreeMap,
     num::NonZero,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
-use fleetcap_proto::tls::Identity;
-use fleetcap_sidecar::{Config, Route};
+use conflate::Merge;
+use fleetcap_proto::bounds::MAX_CONCURRENT;
+use fleetcap_sidecar::{Config, Route, Target};
+use fleetcap_transport::tls::Identity;
 use rustix::process::Signal;
 use serde_saphyr::Spanned;
 use tracing::level_filters::LevelFilter;
@@ -56,8 +60,9 @@ pub struct Args {
     route: route::Settings,
 }
 
-#[derive(Default, clap::Args, serde::Deserialize)]
+#[derive(clap::Args, serde::Deserialize, Merge)]
 #[group(skip)]
+#[merge(strategy = conflate::option::overwrite_none)]
 #[serde(deny_unknown_fields)]
 struct Settings {
     /// What operators see this pod called [default: the host's name]
@@ -101,70 +106,72 @@ struct Settings {
     #[serde(default, alias = "allow-unauthenticated", alias = "allowUnauthenticated")]
     allow_unauthenticated: Option<bool>,
     #[arg(skip)]
+    #[merge(strategy = conflate::vec::append)]
     routes: Vec<Spanned<route::Settings>>,
 }
 
+impl Settings {
+    /// Its paths are taken from the directory that it is in.
+    fn read(path: &Path, dir: &Path) -> anyhow::Result<Self> {
+        let mut file: Self = yaml::read(path)?;
+        let paths = [&mut file.listen_cert_file, &mut file.listen_key_file, &mut file.listen_ca_file];
+        paths.into_iter().flatten().for_each(|path| *path = dir.join(&path));
+        Ok(file)
+    }
+}
+
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (flags, stop) = (args.settings, stop_requested()?);
-    let mut file: Settings = args.config.as_deref().map(yaml::read).transpose()?.unwrap_or_default();
+    let (mut settings, stop) = (args.settings, stop_requested()?);
     let dir = args.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
-    let find = |flag: Option<PathBuf>, in_file: &Option<PathBuf>| {
-        flag.or(in_file.as_ref().map(|path| dir.join(path)))
-    };
-    let callers_ca = find(flags.listen_ca_file, &file.listen_ca_file);
-    let identity = match (
-        find(flags.listen_cert_file, &file.listen_cert_file),
-        find(flags.listen_key_file, &file.listen_key_file),
-    ) {
+    if let Some(path) = &args.config {
+        settings.merge(Settings::read(path, dir)?);
+    }
+    let callers_ca = settings.listen_ca_file;
+    let identity = match (settings.listen_cert_file, settings.listen_key_file) {
         (Some(cert), Some(key)) => Some(Identity { cert, key }),
         (None, None) if callers_ca.is_none() => None,
         _ => anyhow::bail!("listen_cert_file: TLS needs both it and listen_key_file"),
     };
-    let exposed =
-        callers_ca.is_some() || flags.allow_unauthenticated.or(file.allow_unauthenticated).unwrap_or(false);
-    let mut routes = Vec::new();
+    let exposed = callers_ca.is_some() || settings.allow_unauthenticated.unwrap_or(false);
+    let mut routes = Routes::default();
     match &args.config {
-        None => add_route(&mut routes, args.route, dir, exposed)?,
+        None => routes.add(args.route, dir, exposed)?,
         Some(path) => {
             ensure!(
-                (1..=MAX_ROUTES).contains(&file.routes.len()),
+                (1..=MAX_ROUTES).contains(&settings.routes.len()),
                 "{}: routes: give 1 to {MAX_ROUTES}",
                 path.display()
             );
-            for (index, route) in std::mem::take(&mut file.routes).into_iter().enumerate() {
+            for (index, route) in settings.routes.into_iter().enumerate() {
                 let place = format!("{}: routes[{index}]", yaml::place_of(path, &route));
-                add_route(&mut routes, route.value, dir, exposed).context(place)?;
+                routes.add(route.value, dir, exposed).context(place)?;
             }
         }
     }
-    let time =
-        |flag: Option<Time>, in_file: Option<Time>, default| flag.or(in_file).map_or(default, |time| time.0);
-    let head_timeout = time(flags.head_timeout, file.head_timeout, DEFAULT_HEAD_TIMEOUT);
+    let Routes { routes, outage_caps } = routes;
+    let time = |given: Option<Time>, default| given.map_or(default, |time| time.0);
+    let head_timeout = time(settings.head_timeout, DEFAULT_HEAD_TIMEOUT);
     ensure!(!head_timeout.is_zero(), "head_timeout: use a time above zero");
+    // The HTTP libraries would log callers' headers and queries.
+    logging::start(args.log_format, args.log_level, LevelFilter::ERROR);
+    routes.iter().for_each(warn_of_unused_proxy);
     if args.check {
         return describe(&routes);
     }
 
-    // The HTTP libraries would log callers' headers and queries.
-    logging::start(args.log_format, args.log_level, LevelFilter::ERROR);
     crate::serve::raise_open_file_limit();
-    let cancel_linger = time(flags.cancel_linger, file.cancel_linger, DEFAULT_CANCEL_LINGER);
+    let cancel_linger = time(settings.cancel_linger, DEFAULT_CANCEL_LINGER);
+    let client = args.server.sdk(settings.name).cancel_linger(cancel_linger);
     let config = Config {
-        client: args.server.sdk(flags.name.or(file.name)).cancel_linger(cancel_linger).build()?,
+        client: outage_caps.into_iter().fold(client, |it, (limit, cap)| it.outage_cap(limit, cap)).build()?,
         routes,
         identity,
         callers_ca,
-        admin_listen: flags
-            .admin_listen
-            .or(file.admin_listen)
-            .map_or(DEFAULT_ADMIN_LISTEN.into(), |listen| listen.0),
-        drain: time(flags.drain, file.drain, DEFAULT_DRAIN),
+        admin_listen: settings.admin_listen.map_or(DEFAULT_ADMIN_LISTEN.into(), |listen| listen.0),
+        drain: time(settings.drain, DEFAULT_DRAIN),
         cancel_linger,
         head_timeout,
-        max_connections: flags
-            .max_connections
-            .or(file.max_connections)
-            .map_or(DEFAULT_MAX_CONNECTIONS, NonZero::get),
+        max_connections: settings.max_connections.map_or(DEFAULT_MAX_CONNECTIONS, NonZero::get),
     };
     // Ctrl-C a second time does not wait for the drain.
     let mut interrupts = Signals::catch(&[Signal::INT])?;
@@ -174,29 +181,55 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 }
 
-fn add_route(
-    routes: &mut Vec<Route>,
-    settings: route::Settings,
-    dir: &Path,
-    exposed: bool,
-) -> anyhow::Result<()> {
-    let route = settings.check(dir)?;
-    ensure!(
-        exposed || route.listen.ip().is_loopback(),
-        "listen: whoever can connect to {} could use the route; set listen_ca_file, or pass --allow-unauthenticated to accept that",
-        route.listen
-    );
-    let taken = routes.iter().any(|other| (other.listen, &other.prefix) == (route.listen, &route.prefix));
-    ensure!(!taken, "prefix: an earlier route has the same listener and prefix");
-    routes.push(route);
-    Ok(())
+/// The routes so far, which have been checked against each other.
+#[derive(Default)]
+struct Routes {
+    routes: Vec<Route>,
+    /// By limit, since a limit's routes share their calls.
+    outage_caps: BTreeMap<String, u32>,
+}
+
+impl Routes {
+    fn add(&mut self, settings: route::Settings, dir: &Path, exposed: bool) -> anyhow::Result<()> {
+        let outage_cap = settings.outage_cap;
+        let route = settings.check(dir)?;
+        ensure!(
+            exposed || route.listen.ip().is_loopback(),
+            "listen: whoever can connect to {} could use the route; set listen_ca_file, or pass --allow-unauthenticated to accept that",
+            route.listen
+        );
+        let taken =
+            self.routes.iter().any(|other| (other.listen, &other.prefix) == (route.listen, &route.prefix));
+        ensure!(!taken, "prefix: an earlier route has the same listener and prefix");
+        if let Some(cap) = outage_cap {
+            ensure!(cap <= MAX_CONCURRENT, "outage_cap: use 0 to {MAX_CONCURRENT}");
+            let earlier = *self.outage_caps.entry(route.limit.clone()).or_insert(cap);
+            ensure!(
+                earlier == cap,
+                "outage_cap: an earlier route on this limit has {earlier}, and they share one"
+            );
+        }
+        self.routes.push(route);
+        Ok(())
+    }
+}
+
+fn warn_of_unused_proxy(route: &Route) {
+    if let Target::Upstream(upstream) = &route.target
+        && let Some(variable) = upstream.unused_proxy_variable
+    {
+        tracing::warn!(
+            upstream = %upstream.url,
+            "{variable} is set, but the route connects directly; set proxy to env to use it, or to none to confirm"
+        );
+    }
 }
 
 fn describe(routes: &[Route]) -> anyhow::Result<()> {
     let row = |route: &Route| {
         let target = match &route.target {
-            fleetcap_sidecar::Target::Upstream(upstream) => upstream.url.to_string(),
-            fleetcap_sidecar::Target::Permits => "permits".into(),
+            Target::Upstream(upstream) => upstream.url.to_string(),
+            Target::Permits => "permits".into(),
         };
         let queue = if route.queue_limit > 0 {
             format!("{} for {:?}", route.queue_limit, route.max_wait)

@@ -7,10 +7,12 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use fleetcap_proto::{LimitName, tls::Identity};
-use fleetcap_sidecar::{Route, Target, Upstream};
+use fleetcap_proto::LimitName;
+use fleetcap_sidecar::{HttpVersion, Route, Target, Upstream};
+use fleetcap_transport::tls::Identity;
 use http::{HeaderName, StatusCode, Uri, uri::Scheme};
 
+use super::proxy;
 use crate::{
     values::{Listen, Time, Timeout},
     yaml::parsed,
@@ -51,14 +53,30 @@ pub struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_STRIP_PREFIX", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL", hide_possible_values = true)]
     #[serde(default, alias = "strip-prefix", alias = "stripPrefix")]
     pub strip_prefix: Option<bool>,
+    /// Make the upstream's URLs in response headers, such as Location, lead back through the route [default: true]
+    #[arg(long, env = "FLEETCAP_AGENT_REWRITE_URLS", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL", hide_possible_values = true)]
+    #[serde(default, alias = "rewrite-urls", alias = "rewriteUrls")]
+    pub rewrite_urls: Option<bool>,
     /// The class that calls belong to
     #[arg(long, env = "FLEETCAP_AGENT_CLASS", value_name = "NAME")]
     #[serde(default, deserialize_with = "parsed")]
     pub class: Option<LimitName>,
+    /// The request header that holds a call's class. A call without it has the route's class
+    #[arg(long, env = "FLEETCAP_AGENT_CLASS_HEADER", value_name = "HEADER")]
+    #[serde(default, deserialize_with = "parsed", alias = "class-header", alias = "classHeader")]
+    pub class_header: Option<HeaderName>,
     /// The request header that holds a call's key
     #[arg(long, env = "FLEETCAP_AGENT_KEY_HEADER", value_name = "HEADER")]
     #[serde(default, deserialize_with = "parsed", alias = "key-header", alias = "keyHeader")]
     pub key_header: Option<HeaderName>,
+    /// How long a call with no local permit waits for the leader's answer [default: 1s]
+    #[arg(long, env = "FLEETCAP_AGENT_BORROW_WAIT", value_name = "DURATION")]
+    #[serde(default, deserialize_with = "parsed", alias = "borrow-wait", alias = "borrowWait")]
+    pub borrow_wait: Option<Time>,
+    /// How many calls this pod runs on the limit while it has no valid lease. They can exceed the cap [default: 0]
+    #[arg(long, env = "FLEETCAP_AGENT_OUTAGE_CAP", value_name = "CALLS")]
+    #[serde(default, deserialize_with = "parsed", alias = "outage-cap", alias = "outageCap")]
+    pub outage_cap: Option<u32>,
     /// How many calls may wait when the limit is full [default: none, or 100 with --max-wait]
     #[arg(long, env = "FLEETCAP_AGENT_QUEUE_LIMIT", value_name = "CALLS")]
     #[serde(default, deserialize_with = "parsed", alias = "queue-limit", alias = "queueLimit")]
@@ -67,7 +85,7 @@ pub struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_MAX_WAIT", value_name = "DURATION")]
     #[serde(default, deserialize_with = "parsed", alias = "max-wait", alias = "maxWait")]
     pub max_wait: Option<Time>,
-    /// Until the response's head, and then between chunks; or off [default: 60s]
+    /// How long the upstream has to start its answer, and then between chunks; or off [default: 60s]
     #[arg(long, env = "FLEETCAP_AGENT_TIMEOUT", value_name = "DURATION")]
     #[serde(default, deserialize_with = "parsed")]
     pub timeout: Option<Timeout>,
@@ -79,10 +97,18 @@ pub struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_FULL_STATUS", value_name = "STATUS")]
     #[serde(default, deserialize_with = "parsed", alias = "full-status", alias = "fullStatus")]
     pub full_status: Option<StatusCode>,
-    /// Speak only HTTP/2 to the upstream. gRPC calls always do
+    /// What to speak to the upstream: auto, 1.1 or 2. gRPC calls always use 2 [default: auto]
+    #[arg(long, env = "FLEETCAP_AGENT_HTTP_VERSION", value_name = "VERSION")]
+    #[serde(default, deserialize_with = "parsed", alias = "http-version", alias = "httpVersion")]
+    pub http_version: Option<Version>,
+    /// The same as --http-version 2
     #[arg(long, env = "FLEETCAP_AGENT_HTTP2", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL", hide_possible_values = true)]
     #[serde(default)]
     pub http2: Option<bool>,
+    /// Reach the upstream through this proxy: a URL, or env for HTTPS_PROXY, HTTP_PROXY and NO_PROXY [default: none]
+    #[arg(long, env = "FLEETCAP_AGENT_PROXY", value_name = "URL", hide_env_values = true)]
+    #[serde(default)]
+    pub proxy: Option<String>,
     /// Trust these roots for an https upstream, in place of the system's
     #[arg(long, env = "FLEETCAP_AGENT_CA_FILE", value_name = "PEM")]
     #[serde(default, deserialize_with = "parsed", alias = "ca-file", alias = "caFile")]
@@ -112,6 +138,22 @@ impl FromStr for Prefix {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Version(HttpVersion);
+
+impl FromStr for Version {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        Ok(Self(match text.to_ascii_lowercase().trim_start_matches("http/") {
+            "auto" => HttpVersion::Auto,
+            "1.1" => HttpVersion::Http1,
+            "2" | "2.0" => HttpVersion::Http2,
+            _ => bail!("use auto, 1.1 or 2"),
+        }))
+    }
+}
+
 impl Settings {
     /// An error starts with the key that it is about. Files are looked for from `dir`.
     pub fn check(self, dir: &Path) -> anyhow::Result<Route> {
@@ -121,6 +163,9 @@ impl Settings {
                 let needless = [
                     ("timeout", self.timeout.is_some()),
                     ("finish_abandoned", self.finish_abandoned.is_some()),
+                    ("rewrite_urls", self.rewrite_urls.is_some()),
+                    ("http_version", self.http_version.is_some()),
+                    ("proxy", self.proxy.is_some()),
                     ("ca_file", self.ca_file.is_some()),
                     ("cert_file", self.cert_file.is_some()),
                 ];
@@ -142,7 +187,9 @@ impl Settings {
             prefix: self.prefix.map(|prefix| prefix.0).unwrap_or_default(),
             limit: self.limit.context("limit: it is required")?.to_string(),
             class: self.class.map(|class| class.to_string()).unwrap_or_default(),
+            class_header: self.class_header,
             key_header: self.key_header,
+            borrow_wait: self.borrow_wait.map(|wait| wait.0),
             queue_limit: self.queue_limit.or(self.max_wait.map(|_| DEFAULT_QUEUE_LIMIT)).unwrap_or(0)
                 as usize,
             max_wait: self.max_wait.map_or(DEFAULT_MAX_WAIT, |wait| wait.0),
@@ -155,12 +202,6 @@ impl Settings {
 
     /// No error repeats the URL, which may have been given with credentials.
     fn check_upstream(&self, url: &str, dir: &Path) -> anyhow::Result<Upstream> {
-        let is_sound = |url: &Uri| {
-            let names_a_port = url.authority().is_some_and(|it| it.as_str().len() > it.host().len());
-            matches!(url.scheme_str(), Some("http" | "https"))
-                && url.host().is_some_and(|host| !host.is_empty())
-                && names_a_port == url.port().is_some()
-        };
         ensure!(
             !url.contains(['@', '?', '#']),
             "upstream: leave out credentials and the query; callers send their own"
@@ -169,17 +210,17 @@ impl Settings {
             .trim()
             .parse::<Uri>()
             .ok()
-            .filter(is_sound)
+            .filter(is_web_url)
             .context("upstream: use a URL, such as https://api.example.com")?;
         ensure!(
             self.cert_file.is_some() == self.key_file.is_some(),
             "cert_file: give it and key_file together"
         );
-        let has_files = self.ca_file.is_some() || self.cert_file.is_some();
-        ensure!(
-            !has_files || url.scheme() == Some(&Scheme::HTTPS),
-            "upstream: ca_file and cert_file need https"
-        );
+        let proxy = proxy::choose(self.proxy.as_deref(), &url).context("proxy")?;
+        let is_https = |url: &Uri| url.scheme() == Some(&Scheme::HTTPS);
+        let ca_is_for_proxy = proxy.as_ref().is_some_and(|proxy| is_https(&proxy.url));
+        let has_files = self.ca_file.is_some() && !ca_is_for_proxy || self.cert_file.is_some();
+        ensure!(!has_files || is_https(&url), "upstream: ca_file and cert_file need https");
         let find = |key: &str, path: &Option<PathBuf>| {
             let check = |path: PathBuf| {
                 std::fs::File::open(&path)
@@ -188,14 +229,31 @@ impl Settings {
             };
             path.as_ref().map(|path| check(dir.join(path))).transpose()
         };
+        let http_version = match (self.http_version, self.http2) {
+            (None | Some(Version(HttpVersion::Http2)), Some(true)) => HttpVersion::Http2,
+            (Some(_), Some(true)) => bail!("http_version: it contradicts http2; give only http_version"),
+            (version, _) => version.map_or(HttpVersion::Auto, |version| version.0),
+        };
         Ok(Upstream {
+            proxy,
+            unused_proxy_variable: proxy::from_environment(&url)
+                .filter(|_| self.proxy.is_none())
+                .map(|(name, _)| name),
             url,
             strip_prefix: self.strip_prefix.unwrap_or(false),
-            http2: self.http2.unwrap_or(false),
+            rewrite_urls: self.rewrite_urls.unwrap_or(true),
+            http_version,
             ca_file: find("ca_file", &self.ca_file)?,
             identity: find("cert_file", &self.cert_file)?
                 .zip(find("key_file", &self.key_file)?)
                 .map(|(cert, key)| Identity { cert, key }),
         })
     }
+}
+
+pub fn is_web_url(url: &Uri) -> bool {
+    let names_a_port = url.authority().is_some_and(|it| it.as_str().len() > it.host().len());
+    matches!(url.scheme_str(), Some("http" | "https"))
+        && url.host().is_some_and(|host| !host.is_empty())
+        && names_a_port == url.port().is_some()
 }

@@ -1,151 +1,80 @@
 //! A mock vendor that counts concurrent calls for itself, and knows nothing of fleetcap.
 //!
-//! A call is one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up. A caller can
-//! give several names with spaces between them, and is then counted under each.
+//! A call is a connection that sends one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
-    task::JoinSet,
-    time::sleep,
+    time::timeout,
 };
 
+#[derive(Clone)]
 pub struct Vendor {
-    address: SocketAddr,
-    counts: Arc<Mutex<Counts>>,
-    _serving: JoinSet<()>,
+    pub address: SocketAddr,
+    pub counts: Arc<Mutex<Counts>>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Default)]
 pub struct Counts {
-    pub in_flight: u32,
     pub peak: u32,
     pub completed: u64,
-    /// Calls now, and the most that there have been.
-    by_caller: BTreeMap<String, (u32, u32)>,
+    by_caller: BTreeMap<String, u32>,
 }
 
 impl Counts {
-    pub fn of(&self, caller: &str) -> u32 {
-        self.by_caller.get(caller).map_or(0, |(calls, _)| *calls)
-    }
-
-    pub fn peak_of(&self, caller: &str) -> u32 {
-        self.by_caller.get(caller).map_or(0, |(_, peak)| *peak)
+    pub fn in_flight(&self) -> u32 {
+        self.by_caller.values().sum()
     }
 }
 
 /// Prints its counts once a second, until it is told to stop.
 pub async fn run(address: SocketAddr) -> anyhow::Result<()> {
-    let (vendor, mut stop) =
-        (Vendor::start_at(address).await?, std::pin::pin!(crate::signals::stop_requested()?));
-    while tokio::time::timeout(Duration::from_secs(1), &mut stop).await.is_err() {
-        let Counts { in_flight, peak, completed, by_caller } = vendor.counts();
-        let callers = by_caller.values().filter(|(calls, _)| *calls > 0).count();
-        println!("in_flight={in_flight} callers={callers} peak={peak} completed={completed}");
+    let vendor = Vendor::start(address).await?;
+    let mut stop = std::pin::pin!(crate::signals::stop_requested()?);
+    while timeout(Duration::from_secs(1), &mut stop).await.is_err() {
+        let counts @ Counts { peak, completed, by_caller } = &*vendor.counts.lock();
+        let callers = by_caller.values().filter(|calls| **calls > 0).count();
+        println!("in_flight={} callers={callers} peak={peak} completed={completed}", counts.in_flight());
     }
     Ok(())
 }
 
-impl Vendor {
-    pub async fn start() -> io::Result<Self> {
-        Self::start_at(([127, 0, 0, 1], 0).into()).await
-    }
+pub async fn call(vendor: SocketAddr, caller: &str, millis: u64) -> io::Result<()> {
+    let mut socket = TcpStream::connect(vendor).await?;
+    socket.write_all(format!("{millis} {caller}\n").as_bytes()).await?;
+    socket.read_to_end(&mut Vec::new()).await.map(drop)
+}
 
-    async fn start_at(address: SocketAddr) -> io::Result<Self> {
+impl Vendor {
+    pub async fn start(address: SocketAddr) -> io::Result<Self> {
         let listener = TcpListener::bind(address).await?;
-        let mut vendor =
-            Self { address: listener.local_addr()?, counts: Arc::default(), _serving: JoinSet::new() };
-        let counts = vendor.counts.clone();
-        vendor._serving.spawn(async move {
+        let vendor = Self { address: listener.local_addr()?, counts: Arc::default() };
+        let serving = vendor.clone();
+        tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
-                tokio::spawn(serve(socket, counts.clone()));
+                tokio::spawn(serving.clone().serve(socket));
             }
         });
         Ok(vendor)
     }
 
-    pub fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub fn counts(&self) -> Counts {
-        lock(&self.counts).clone()
-    }
-
-    pub fn reset_peak(&self) {
-        let mut counts = lock(&self.counts);
-        counts.peak = counts.in_flight;
-        counts.by_caller.values_mut().for_each(|(calls, peak)| *peak = *calls);
-    }
-}
-
-fn lock(counts: &Mutex<Counts>) -> MutexGuard<'_, Counts> {
-    counts.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-async fn serve(socket: TcpStream, counts: Arc<Mutex<Counts>>) -> Option<()> {
-    socket.set_nodelay(true).ok()?;
-    let mut socket = BufReader::new(socket);
-    loop {
-        let mut line = String::new();
-        (&mut socket).take(256).read_line(&mut line).await.ok()?;
-        let (millis, caller) = line.trim_end().split_once(' ')?;
-        let duration = Duration::from_millis(millis.parse().ok()?);
+    async fn serve(self, socket: TcpStream) -> Option<()> {
+        let (mut socket, mut line) = (BufReader::new(socket.take(256)), String::new());
+        socket.read_line(&mut line).await.ok()?;
+        let (millis, caller) = line.split_once(' ')?;
+        let length = Duration::from_millis(millis.parse().ok()?);
         {
-            let mut counts = lock(&counts);
-            counts.in_flight += 1;
-            counts.peak = counts.peak.max(counts.in_flight);
-            for name in caller.split(' ') {
-                let (calls, peak) = counts.by_caller.entry(name.into()).or_default();
-                *calls += 1;
-                *peak = (*peak).max(*calls);
-            }
+            let mut counts = self.counts.lock();
+            *counts.by_caller.entry(caller.into()).or_default() += 1;
+            counts.peak = counts.peak.max(counts.in_flight());
         }
-        let completed = tokio::select! {
-            () = sleep(duration) => true,
-            _ = socket.fill_buf() => false,
-        };
-        {
-            let mut counts = lock(&counts);
-            counts.in_flight -= 1;
-            counts.completed += u64::from(completed);
-            caller.split(' ').for_each(|name| counts.by_caller.entry(name.into()).or_default().0 -= 1);
-        }
-        completed.then_some(())?;
-        socket.write_all(b"\n").await.ok()?;
-    }
-}
-
-/// One worker's connection to the vendor.
-pub struct Caller {
-    vendor: SocketAddr,
-    name: String,
-    idle: Option<TcpStream>,
-}
-
-impl Caller {
-    pub fn new(vendor: SocketAddr, name: &str) -> Self {
-        Self { vendor, name: name.into(), idle: None }
-    }
-
-    /// Cancelling it hangs up.
-    pub async fn call(&mut self, duration: Duration) -> io::Result<()> {
-        let mut socket = match self.idle.take() {
-            Some(socket) => socket,
-            None => TcpStream::connect(self.vendor).await?,
-        };
-        socket.write_all(format!("{} {}\n", duration.as_millis(), self.name).as_bytes()).await?;
-        socket.read_u8().await?;
-        self.idle = Some(socket);
-        Ok(())
+        let hung_up = timeout(length, socket.read_u8()).await.is_ok();
+        let mut counts = self.counts.lock();
+        *counts.by_caller.get_mut(caller)? -= 1;
+        counts.completed += u64::from(!hung_up);
+        Some(())
     }
 }

@@ -1,18 +1,16 @@
-//! A file of limits: what `apply` reads, and `limit list` writes.
+//! Reads a file of limits.
 
-use std::{collections::BTreeMap, fmt::Write, path::Path, str::FromStr};
+use std::{collections::BTreeMap, path::Path, str::FromStr};
 
 use anyhow::{Context, bail};
 use fleetcap_proto::{
     LimitName,
-    v1::{Class, Limit, SetLimitRequest},
+    v1::{Class, SetLimitRequest},
 };
 use serde::Deserialize;
-use serde_json::json;
 use serde_saphyr::Spanned;
 
 use crate::{
-    output::to_std,
     values::Time,
     yaml::{self, parsed},
 };
@@ -38,6 +36,7 @@ struct Entry {
     #[serde(default, alias = "onOutage", alias = "on-outage")]
     on_outage: Option<String>,
     mode: Option<String>,
+    fairness: Option<String>,
     classes: Option<Vec<ClassEntry>>,
     #[serde(default, deserialize_with = "parsed", alias = "perKeyMax", alias = "per-key-max")]
     per_key_max: Option<Count>,
@@ -80,13 +79,15 @@ impl FromStr for Count {
     }
 }
 
-/// Each limit with its `FILE:LINE`.
+/// Each limit with its `FILE:LINE`. Several documents are read as one list.
 pub fn read(path: &Path) -> anyhow::Result<Vec<(String, SetLimitRequest)>> {
-    let File { limits } = yaml::read(path)?;
-    let limits =
-        limits.with_context(|| format!("{}: limits: it is required; use [] for none", path.display()))?;
+    let documents = yaml::read_documents(path)?;
+    let lists: Option<Vec<_>> = documents.into_iter().map(|File { limits }| limits).collect();
+    let lists = lists.filter(|lists| !lists.is_empty());
+    let lists =
+        lists.with_context(|| format!("{}: limits: it is required; use [] for none", path.display()))?;
     let (mut requests, mut lines) = (Vec::new(), BTreeMap::new());
-    for (index, entry) in limits.into_iter().enumerate() {
+    for (index, entry) in lists.into_iter().flat_map(|list| list.into_iter().enumerate()) {
         let (place, line) = (yaml::place_of(path, &entry), entry.referenced.line());
         let request = entry.value.into_request().with_context(|| format!("{place}: limits[{index}]"))?;
         if let Some(first) = lines.insert(request.name.clone(), line) {
@@ -116,58 +117,16 @@ impl Entry {
             max_concurrent: count(self.max_concurrent),
             lease_ttl: self.lease_ttl.map(|time| time.0.try_into()).transpose()?,
             grace: self.grace.map(|time| time.0.try_into()).transpose()?,
-            on_outage: self.on_outage,
-            mode: self.mode,
+            // Released nodes take only lower case.
+            on_outage: self.on_outage.as_deref().map(str::to_ascii_lowercase),
+            mode: self.mode.as_deref().map(str::to_ascii_lowercase),
+            fairness: self.fairness.as_deref().map(str::to_ascii_lowercase),
             classes: self.classes.into_iter().flatten().map(class).collect(),
             per_key_max: count(self.per_key_max),
             key_overrides: overrides.collect::<anyhow::Result<_>>()?,
-            ..Default::default()
+            clear: Vec::new(),
+            if_version: None,
+            revert_after: None,
         })
     }
-}
-
-/// Leaves out temporary changes, which a file would make last.
-pub fn write(limits: Vec<Limit>) -> Result<String, std::fmt::Error> {
-    let mut text = String::from(if limits.is_empty() { "limits: []\n" } else { "limits:\n" });
-    for limit in limits.into_iter().map(Limit::into_settings) {
-        let [lease_ttl, grace] =
-            [limit.lease_ttl, limit.grace].map(|time| humantime::format_duration(to_std(time)));
-        writeln!(text, "  - name: {}\n    max_concurrent: {}", json!(limit.name), limit.max_concurrent())?;
-        writeln!(text, "    lease_ttl: {lease_ttl}\n    grace: {grace}")?;
-        writeln!(text, "    on_outage: {}\n    mode: {}", limit.on_outage(), limit.mode())?;
-        for (index, class) in limit.classes.iter().enumerate() {
-            let (title, name) = (if index == 0 { "    classes:\n" } else { "" }, json!(class.name));
-            let max = class.max.map(|max| format!(", max: {max}")).unwrap_or_default();
-            let (reserved, lendable, share) = (class.reserved(), class.lendable(), class.share());
-            writeln!(
-                text,
-                "{title}      - {{name: {name}, reserved: {reserved}, lendable: {lendable}, share: {share}{max}}}"
-            )?;
-        }
-        if let Some(max) = limit.per_key_max {
-            writeln!(text, "    per_key_max: {max}")?;
-        }
-        for (index, (key, max)) in limit.key_overrides.iter().enumerate() {
-            writeln!(
-                text,
-                "{}      {}: {max}",
-                if index == 0 { "    key_overrides:\n" } else { "" },
-                quoted(key)
-            )?;
-        }
-    }
-    Ok(text)
-}
-
-/// A key is any text. Whatever a terminal or a YAML reader might act on is escaped.
-fn quoted(key: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        '\'' => c.into(),
-        _ if c.escape_debug().len() > 1 && u32::from(c) < 0x100 => format!("\\x{:02x}", u32::from(c)),
-        _ if c.escape_debug().len() > 1 && u32::from(c) < 0x1_0000 => format!("\\u{:04x}", u32::from(c)),
-        _ if c.escape_debug().len() > 1 => format!("\\U{:08x}", u32::from(c)),
-        _ => c.into(),
-    };
-    format!("\"{}\"", key.chars().map(escape).collect::<String>())
 }

@@ -2,22 +2,26 @@
 
 mod advise;
 pub mod changes;
+mod export;
 pub mod file;
 mod set;
 mod tables;
 
 use std::io::{self, Write};
 
+use anyhow::ensure;
 use fleetcap_proto::{
-    LimitName,
-    v1::{limit_service_client::LimitServiceClient, *},
+    LimitName, Version,
+    v1::{cluster_service_client::ClusterServiceClient, limit_service_client::LimitServiceClient, *},
 };
+use fleetcap_transport::Channel;
 
-pub use tables::parts_tables;
+pub use tables::class_and_key_tables;
 
 use crate::{
     connection::{ClientArgs, explain},
     output::Format,
+    paging::read_all,
 };
 
 #[derive(clap::Args)]
@@ -62,10 +66,13 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
     if !matches!(command, Command::List) {
         output.refuse_yaml()?;
     }
-    let mut service = LimitServiceClient::new(server.connect().await?);
+    let channel = server.connect().await?;
+    let mut service = LimitServiceClient::new(channel.clone());
     match command {
         Command::Set(args) => {
-            let response = service.set_limit(args.into_request()?).await.map_err(explain)?;
+            let request = args.into_request()?;
+            check_cluster_version(channel, std::slice::from_ref(&request)).await?;
+            let response = service.set_limit(request).await.map_err(explain)?;
             output.print(response.get_ref(), |response| response.limit.iter().map(tables::details).collect())
         }
         Command::Get { name } => {
@@ -74,34 +81,22 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
             output.print(response.get_ref(), |response| response.limit.iter().map(tables::details).collect())
         }
         Command::List => {
-            let mut all = ListLimitsResponse::default();
-            loop {
-                let request = ListLimitsRequest { page_size: 0, page_token: all.next_page_token };
-                let page = service.list_limits(request).await.map_err(explain)?.into_inner();
-                all.limits.extend(page.limits);
-                all.next_page_token = page.next_page_token;
-                if all.next_page_token.is_empty() {
-                    break;
-                }
-            }
+            let all =
+                ListLimitsResponse { limits: list(&mut service).await?, next_page_token: String::new() };
             match output {
-                Format::Yaml => Ok(io::stdout().write_all(file::write(all.limits)?.as_bytes())?),
+                Format::Yaml => Ok(io::stdout().write_all(export::to_yaml(all.limits)?.as_bytes())?),
                 _ => output.print(&all, |all| tables::limits(&all.limits)),
             }
         }
         Command::History { name } => {
-            let (name, mut all) =
-                (name.map(|name| name.to_string()).unwrap_or_default(), ListHistoryResponse::default());
-            loop {
-                let request =
-                    ListHistoryRequest { name: name.clone(), page_size: 0, page_token: all.next_page_token };
-                let page = service.list_history(request).await.map_err(explain)?.into_inner();
-                all.changes.extend(page.changes);
-                all.next_page_token = page.next_page_token;
-                if all.next_page_token.is_empty() {
-                    return output.print(&all, |all| changes::history(&all.changes));
-                }
-            }
+            let name = name.map(|name| name.to_string()).unwrap_or_default();
+            let changes = read_all(async |page_token| {
+                let request = ListHistoryRequest { name: name.clone(), page_size: 0, page_token };
+                let page = service.list_history(request).await?.into_inner();
+                Ok((page.changes, page.next_page_token))
+            });
+            let all = ListHistoryResponse { changes: changes.await?, next_page_token: String::new() };
+            output.print(&all, |all| changes::history(&all.changes))
         }
         Command::Advise { name } => {
             let response =
@@ -114,4 +109,30 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
             output.print(response.get_ref(), |_| format!("deleted {name}\n"))
         }
     }
+}
+
+pub async fn list(
+    service: &mut LimitServiceClient<Channel>,
+) -> anyhow::Result<Vec<fleetcap_proto::v1::Limit>> {
+    read_all(async |page_token| {
+        let page = service.list_limits(ListLimitsRequest { page_size: 0, page_token }).await?.into_inner();
+        Ok((page.limits, page.next_page_token))
+    })
+    .await
+}
+
+/// A node of the first release would drop a setting that it does not know, and report success.
+pub async fn check_cluster_version(channel: Channel, requests: &[SetLimitRequest]) -> anyhow::Result<()> {
+    if !requests.iter().any(SetLimitRequest::serves_callers_in_order) {
+        return Ok(());
+    }
+    let status = ClusterServiceClient::new(channel).get_status(GetStatusRequest {}).await.map_err(explain)?;
+    let (version, needed) =
+        (status.get_ref().cluster_version.map_or(Version::FIRST, Version), Version::FAIRNESS);
+    ensure!(
+        version >= needed,
+        "fairness: callers needs cluster version {needed}, and the cluster is at {version}; \
+         `fleetcap cluster status` shows which nodes to upgrade"
+    );
+    Ok(())
 }

@@ -31,11 +31,14 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     grace: Option<prost_types::Duration>,
     /// What a pod does when its lease runs out [on creation: stop]
-    #[arg(long, value_name = "MODE", value_parser = ["stop", "hold"])]
+    #[arg(long, value_name = "MODE", value_parser = ["stop", "hold"], ignore_case = true)]
     on_outage: Option<String>,
     /// observe admits everything, and counts what would be refused [on creation: enforce]
-    #[arg(long, value_parser = ["enforce", "observe"])]
+    #[arg(long, value_parser = ["enforce", "observe"], ignore_case = true)]
     mode: Option<String>,
+    /// Who gets a contended permit: the pod that has fewest, or the caller that has waited longest [on creation: pods]
+    #[arg(long, value_name = "BETWEEN", value_parser = ["pods", "callers"], ignore_case = true)]
+    fairness: Option<String>,
     /// A class, with any of reserved, lendable, max and share. Give it for each: they replace all the classes
     #[arg(long, visible_alias = "class", value_name = "NAME[:FIELD=N,...]", value_parser = parse_class)]
     classes: Vec<Class>,
@@ -67,8 +70,9 @@ impl Args {
             max_concurrent: self.max_concurrent,
             lease_ttl: self.lease_ttl,
             grace: self.grace,
-            on_outage: self.on_outage,
-            mode: self.mode,
+            on_outage: self.on_outage.as_deref().map(str::to_ascii_lowercase),
+            mode: self.mode.as_deref().map(str::to_ascii_lowercase),
+            fairness: self.fairness.as_deref().map(str::to_ascii_lowercase),
             classes: self.classes,
             per_key_max: self.per_key_max,
             key_overrides,

@@ -36,6 +36,8 @@ pub fn limits(limits: &[Limit]) -> String {
             limit.on_outage.clone(),
             limit.version.to_string(),
             state(limit)
+                + if limit.serves_callers_in_order() { "; fairness: callers" } else { "" }
+                + &limit.worst_case.map(|calls| format!("; up to {calls} in an outage")).unwrap_or_default()
                 + &limit.reverts_at.map(|at| format!("; reverts at {}", time(Some(at)))).unwrap_or_default(),
         ]
     };
@@ -44,17 +46,19 @@ pub fn limits(limits: &[Limit]) -> String {
 
 pub fn details(limit: &Limit) -> String {
     let leases = (!limit.leases.is_empty()).then(|| format!("\n{}", leases_table(&limit.leases)));
-    limits(std::slice::from_ref(limit)) + &parts_tables(limit) + &leases.unwrap_or_default()
+    limits(std::slice::from_ref(limit)) + &class_and_key_tables(limit) + &leases.unwrap_or_default()
 }
 
 /// Whichever of the tables of classes and of keys the limit has, each after a blank line.
-pub fn parts_tables(limit: &Limit) -> String {
+pub fn class_and_key_tables(limit: &Limit) -> String {
     [classes(limit), keys(limit)].into_iter().flatten().map(|table| format!("\n{table}")).collect()
 }
 
 fn state(limit: &Limit) -> String {
     match limit {
-        _ if limit.mode == "observe" => format!("observing; would have refused {}", limit.would_refuse()),
+        _ if !limit.outdated_pods.is_empty() => format!("outdated pods: {}", limit.outdated_pods.join(", ")),
+        _ if limit.is_observing() => format!("observing; would have refused {}", limit.would_refuse()),
+        _ if limit.unleased_calls() > 0 => format!("{} on outage caps", limit.unleased_calls()),
         _ if limit.promised.is_none() => "leaving observe".into(),
         _ if limit.promised() > limit.max_concurrent() => format!("draining from {}", limit.promised()),
         _ if !limit.enforced() => "tightening".into(),
@@ -65,7 +69,7 @@ fn state(limit: &Limit) -> String {
 }
 
 fn classes(limit: &Limit) -> Option<String> {
-    let observing = limit.mode == "observe";
+    let observing = limit.is_observing();
     let refusals = if observing { "WOULD REFUSE" } else { "REFUSED" };
     let row = |usage: &Usage| {
         let unnamed = Class { name: "(none)".into(), share: Some(1), ..Default::default() };

@@ -9,10 +9,11 @@ use std::{
 
 use anyhow::{Context, Error, anyhow, bail, ensure};
 use fleetcap_control_plane::{
-    auth::{Account, Caller, Callers, Role},
+    auth::{Caller, Callers, Principal, Role},
     leader::Access,
 };
-use fleetcap_proto::{LimitName, Token};
+use fleetcap_proto::LimitName;
+use fleetcap_transport::Token;
 use serde_saphyr::Spanned;
 
 use crate::yaml::{self, parsed};
@@ -65,20 +66,20 @@ pub fn read(path: &Path) -> anyhow::Result<Callers> {
         "{}: callers: give 1 to {MAX_CALLERS}",
         path.display()
     );
-    let mut accounts = Vec::<Account>::new();
+    let mut principals = Vec::<Principal>::new();
     for (index, entry) in callers.into_iter().enumerate() {
         let place = format!("{}: callers[{index}]", yaml::place_of(path, &entry));
-        let account = entry.value.check(path.parent().unwrap_or(path)).context(place.clone())?;
-        if let Some(shared) = accounts.iter().find_map(|earlier| earlier.clash_with(&account)) {
+        let principal = entry.value.check(path.parent().unwrap_or(path)).context(place.clone())?;
+        if let Some(shared) = principals.iter().find_map(|earlier| earlier.clash_with(&principal)) {
             bail!("{place}: an earlier caller has the same {shared}");
         }
-        accounts.push(account);
+        principals.push(principal);
     }
-    Ok(Callers(accounts))
+    Ok(Callers(principals))
 }
 
 impl Entry {
-    fn check(self, dir: &Path) -> anyhow::Result<Account> {
+    fn check(self, dir: &Path) -> anyhow::Result<Principal> {
         let (name, role) =
             (self.name.context("name: it is required")?, self.role.context("role: it is required")?);
         let mut tokens = Vec::new();
@@ -114,7 +115,7 @@ impl Entry {
             max_connections: self.max_connections.map_or(DEFAULT_MAX_CONNECTIONS, NonZero::get),
             max_streams: self.max_streams.map_or(DEFAULT_MAX_STREAMS, NonZero::get),
         };
-        Ok(Account::new(caller, tokens, self.certificate_names))
+        Ok(Principal::new(caller, tokens, self.certificate_names))
     }
 }
 

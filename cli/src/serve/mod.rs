@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use fleetcap_control_plane::{founding::Peer, server};
-use fleetcap_proto::{Address, BadName, LimitName, Reloading, tls::Identity};
+use fleetcap_proto::{BadName, LimitName};
+use fleetcap_transport::{Address, Reloading, tls::Identity};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
 

@@ -9,6 +9,7 @@ use std::{
 use fleetcap_proto::{
     LimitName,
     v1::{Lease, Limit},
+    words::{Condition, Presence},
 };
 
 use super::Update;
@@ -66,8 +67,9 @@ impl Picture {
         let each = rows.saturating_sub(stale.lines().count()) / self.limits.len().max(1);
         if self.limits.len() > 1 && each < MIN_ROWS_PER_LIMIT {
             let mut limits: Vec<_> = self.limits.values().map(|(limit, _)| limit).collect();
-            limits
-                .sort_by_key(|limit| ["healthy", "unused"].iter().position(|calm| *calm == limit.condition));
+            limits.sort_by_key(|limit| {
+                [Condition::Healthy, Condition::Unused].iter().position(|calm| limit.is(*calm))
+            });
             let row = |limit: &Limit| [limit.name.clone(), limit.pods().to_string(), limit.summary.clone()];
             return stale
                 + &table(
@@ -115,7 +117,7 @@ fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
         .map(|event| printable(&format!("{} {}", time(event.time), event.text)) + "\n")
         .collect();
     let head: String = head.iter().map(|line| wrapped(&printable(line))).collect();
-    let foot = format!("\n{events}{}", limit::parts_tables(limit));
+    let foot = format!("\n{events}{}", limit::class_and_key_tables(limit));
     let room = rows.saturating_sub(head.lines().count() + foot.lines().count() + 2).max(2);
     let pods =
         if limit.leases.is_empty() { String::new() } else { format!("\n{}", render_pods(limit, age, room)) };
@@ -150,7 +152,7 @@ fn render_pods(limit: &Limit, age: Duration, room: usize) -> String {
             lease.in_flight().to_string(),
             lease.waiting().to_string(),
             lease.demand().to_string(),
-            if lease.state == "active" {
+            if lease.is(Presence::Active) {
                 seconds(to_std(lease.since_renewal) + age)
             } else {
                 lease.state.clone()
