@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use crate::{
     arrivals::{Call, CallLength, MEAN_CALL, Spread, Workload},
-    sim::{Patience, Setup, World},
+    sim::{Setup, Wait, World},
 };
 
 /// Calls before this fill the limiter, and are not scored.
@@ -140,18 +140,18 @@ fn instant_pools(workload: &Workload, calls: &[Call], pools: usize) -> Score {
     Score::new(workload, calls, &served, peak, [0, 0])
 }
 
+pub fn wait_of(workload: &Workload) -> Wait {
+    if workload.queued { Wait::Queue { limit: QUEUE_LIMIT, max_wait: MAX_WAIT } } else { Wait::Borrow }
+}
+
 /// fleetcap in the simulator. It also says how many log entries the scored part took.
 pub fn simulated(workload: &Workload, calls: &[Call], round_trip: Duration) -> (Score, u64) {
     let mut world = World::new(Setup { round_trip, ..Default::default() });
     world.set_cap(0, workload.cap);
     (0..workload.pods).for_each(|_| _ = world.add_pod());
     world.run_for(Duration::from_secs(1));
-    let patience = if workload.queued {
-        Patience::Queue { limit: QUEUE_LIMIT, max_wait: MAX_WAIT }
-    } else {
-        Patience::Borrow
-    };
-    calls.iter().for_each(|call| world.offer_at(world.now + call.at, call.pod, 0, call.length, patience));
+    let wait = wait_of(workload);
+    calls.iter().for_each(|call| world.offer_at(world.now + call.at, call.pod, 0, call.length, wait));
 
     world.run_for(WARM_UP);
     world.reset_outcomes();

@@ -1,4 +1,5 @@
-//! One seed's story: load and faults for ten lease lifetimes, then calm, after which everything must work.
+//! One seed's story: load and faults for ten lease lifetimes, in half the seeds with a calm stretch between
+//! them. Then comes calm, after which everything must work.
 
 use std::{
     collections::BTreeMap,
@@ -6,28 +7,29 @@ use std::{
     ops::Range,
     panic::catch_unwind,
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use fleetcap_proto::{
-    LeaseId,
-    internal::{Change, Classes, DeleteLimit, EvictLease, KeyCap, KeyOverrides, SetLimit},
-};
+use fleetcap_agent::pool::LocalCap;
+use fleetcap_control_plane::state::Change;
+use fleetcap_proto::{Capabilities, LimitName, Moment, Version};
 
 use super::{
-    Load, Names, Patience, Setup, World, millis, secs,
-    settings::{MAX_CAP, MAX_GRACE_MS, MAX_TTL_MS},
-    trace,
+    Load, Names, Setup, Wait, World, millis,
+    scale::Scale,
+    secs,
+    settings::{MAX_GRACE, MAX_TTL},
 };
 use crate::arrivals::CallLength;
 
-const LIFETIME: Duration = millis((MAX_TTL_MS + MAX_GRACE_MS) as u64);
+const LIFETIME: Duration = MAX_TTL.saturating_add(MAX_GRACE);
 /// Long enough to outlast a lease and the election before its expiry.
-const LONGEST_FAULT: Duration = secs(8);
-const MAX_PODS: usize = 6;
+pub(super) const LONGEST_FAULT: Duration = secs(8);
+/// One seed in so many has a large fleet.
+const LARGE_EVERY: u64 = 25;
 /// What pods' calls name, in the seeds that have classes and keys.
 const NAMES: [Names; 5] = [
     Names::NONE,
@@ -50,12 +52,15 @@ pub const MUST_REACH: &[&str] = &[
     "power cut on every node",
     "unsynced write lost",
     "disk stall",
+    "slow disk",
+    "peer connection reset",
     "node frozen",
     "node suspended",
     "pod frozen",
     "pod suspended",
     "leadership handed over",
     "pod killed",
+    "pod restarted",
     "pod shut down",
     "settings changed",
     "limit deleted",
@@ -67,11 +72,16 @@ pub const MUST_REACH: &[&str] = &[
     "grant by a deposed leader",
     "grant from spare",
     "expiry",
+    "wait for a lease shortened",
     "live pod told that its lease is over",
     "call cancelled for a lost lease",
     "lowering enforced",
     "read checked",
     "call admitted",
+    "call that fits admitted",
+    "large fleet",
+    "pod at its local cap",
+    "call on an outage cap",
     "class at its cap",
     "key at its cap",
     "slot closed",
@@ -82,6 +92,10 @@ pub const MUST_REACH: &[&str] = &[
     "restore waited out",
     "file applied",
     "temporary change reverted",
+    "cluster version raised",
+    "node downgraded",
+    "downgrade refused",
+    "outdated pod named",
 ];
 
 pub type Tally = BTreeMap<&'static str, u64>;
@@ -114,9 +128,15 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         round_trip: [Duration::from_micros(300), millis(2), millis(15)][random.usize(..3)],
         disk_write: [millis(1), millis(5), millis(40)][random.usize(..3)],
         snapshot_every: [5, 20, 10_000][random.usize(..3)],
+        newest_version: if seed.is_multiple_of(3) { Version::FIRST } else { Version::NEWEST },
         trace,
     });
-    world.has_parts = seed % 2 == 1;
+    if seed % LARGE_EVERY == LARGE_EVERY - 1 {
+        world.scale = Scale::any(&mut random);
+        world.note("large fleet");
+    }
+    world.has_classes_and_keys = seed % 2 == 1;
+    world.has_outage_caps = seed % 7 < 2;
     let reshaping = [None, None, Some(World::grow_or_shrink as fn(&mut World)), Some(World::replace_a_node)]
         [seed as usize / 2 % 4];
     world.has_operations = reshaping.is_some();
@@ -124,13 +144,21 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         let settings = world.any_settings(true);
         world.set(limit, settings);
     }
-    (0..random.usize(2..MAX_PODS)).for_each(|_| world.add_busy_pod());
+    (0..random.usize(world.scale.max_pods / 3..world.scale.max_pods)).for_each(|_| world.add_busy_pod());
 
     // Each seed has its own mix: a fault that is left out gives the others room to go deep.
     let kinds: Vec<_> = (0..FAULTS.len()).filter(|_| random.u32(..3) > 0).chain([0]).collect();
     let pace = [millis(400), secs(1), secs(3)][random.usize(..3)];
-    let calm_at = world.now + 10 * LIFETIME;
+    let mut calm_at = world.now + 10 * LIFETIME;
+    let mut pause_at = world.now + world.between(Duration::ZERO, 20 * LIFETIME);
     while world.now < calm_at {
+        if world.now >= pause_at {
+            let left = calm_at.since(world.now);
+            world.heal();
+            world.demand_availability();
+            world.staying_pods().into_iter().for_each(|pod| world.change_load(pod));
+            (calm_at, pause_at) = (world.now + left, Moment::NEVER);
+        }
         // Faults that come close together find what each alone would not.
         let longest_pause =
             if random.u32(..3) == 0 { 4 * world.round_trip + world.disk_write } else { 2 * pace };
@@ -149,14 +177,17 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         // A deleted or paused limit tests little, so it does not stay so for long.
         if world
             .committed_state()
-            .limits_after("")
-            .filter(|(_, limit)| limit.record.max_concurrent > 0)
+            .limits
+            .after("")
+            .filter(|(_, limit)| limit.settings().max_concurrent > 0)
             .count()
             < world.limits.len()
         {
             world.change_settings(duration);
         }
     }
+    world.heal();
+    world.demand_availability();
     world.demand_recovery();
     world.tally
 }
@@ -175,9 +206,27 @@ const FAULTS: &[fn(&mut World, Duration)] = &[
         (0..world.nodes.len()).for_each(|node| world.crash(node, duration / 4));
     },
     |world, duration| world.on_a_node(|world, node| world.stall_disk(node, duration)),
+    |world, duration| {
+        let by = world.between(millis(1), secs(1));
+        world.on_a_node(|world, node| world.slow_disk(node, by, duration));
+    },
+    |world, duration| world.on_a_node(|world, node| world.kill_node(node, duration / 2)),
+    |world, duration| world.on_a_node(|world, node| world.stop_node(node, duration / 2)),
+    |world, _| {
+        // A false alarm, on any number of the followers.
+        let leader = world.any_leader();
+        for _ in 0..world.nodes.len() {
+            let node = world.any_node();
+            world.reset_connection(node, leader);
+        }
+    },
     |world, duration| world.on_a_node(|world, node| world.freeze_node(node, duration)),
     |world, duration| world.on_a_node(|world, node| world.suspend_node(node, duration)),
     |world, _| world.on_a_node(World::hand_over),
+    |world, duration| {
+        let version = if world.random.u32(..4) == 0 { Version::FIRST } else { Version::NEWEST };
+        world.on_a_node(|world, node| world.install(node, version, duration / 4));
+    },
     |world, duration| world.on_a_pod(|world, pod| world.cut_pod(pod, duration)),
     |world, duration| {
         // A split brain: the leader keeps one pod to itself.
@@ -193,84 +242,22 @@ const FAULTS: &[fn(&mut World, Duration)] = &[
     |world, duration| world.on_a_pod(|world, pod| world.suspend_pod(pod, duration)),
     |world, _| world.replace_a_pod(World::kill_pod),
     |world, _| world.replace_a_pod(World::shut_down_pod),
+    |world, duration| world.on_a_pod(|world, pod| world.crash_in_a_loop(pod, duration / 8)),
     World::change_settings,
     World::change_settings,
     |world, _| {
         let name = world.any_limit();
-        world.operate("limit deleted", Change::DeleteLimit(DeleteLimit { name, if_version: None }));
+        world.operate("limit deleted", Change::DeleteLimit { name, if_version: None });
     },
     |world, _| {
         world.on_a_pod(|world, pod| {
-            let (lease_id, force) = (world.pods[pod].bulkheads[0].lease.0, world.random.u32(..4) == 0);
-            world.operate("lease evicted", Change::EvictLease(EvictLease { lease_id, force }));
+            let (lease, force) = (world.pods[pod].bulkheads[0].lease, world.random.u32(..4) == 0);
+            world.operate("lease evicted", Change::EvictLease { lease, force });
         });
     },
 ];
 
 impl World {
-    /// Every permit must become usable again, and no lease may be left without a pod, nor any trace of a key.
-    fn demand_recovery(&mut self) {
-        trace!(self, "CALM");
-        self.run_for(LONGEST_FAULT);
-        self.demand_whole_cluster();
-        let caps: Vec<_> = self.limits.iter().map(|_| self.random.u32(1..=MAX_CAP)).collect();
-        for (limit, &cap) in caps.iter().enumerate() {
-            let (lease_ttl_ms, grace_ms, hold) = (Some(MAX_TTL_MS), Some(0), Some(false));
-            let (classes, per_key_max, key_overrides) =
-                (Some(Classes::default()), Some(KeyCap::default()), Some(KeyOverrides::default()));
-            let (max_concurrent, observe) = (Some(cap), Some(false));
-            self.set(
-                limit,
-                SetLimit {
-                    max_concurrent,
-                    lease_ttl_ms,
-                    grace_ms,
-                    hold,
-                    observe,
-                    classes,
-                    per_key_max,
-                    key_overrides,
-                    ..Default::default()
-                },
-            );
-            (0..self.pods.len()).for_each(|pod| self.set_load(pod, limit, None));
-        }
-        let pods = self.staying_pods();
-        self.expect("a return to one lease for each pod", secs(30), |world| {
-            let state = world.committed_state();
-            let settled = |(limit, name): (usize, &fleetcap_proto::LimitName)| {
-                let leases = pods.iter().map(|pod| world.pods[*pod].bulkheads[limit].lease);
-                let sound = |lease: &LeaseId| state.lease(*lease).is_some_and(|record| !record.evicted);
-                let record = state.live_limit(name).unwrap();
-                let whole = record.leases.len() == pods.len() && leases.filter(sound).count() == pods.len();
-                let no_keys = || {
-                    record
-                        .leases
-                        .iter()
-                        .flat_map(|id| state.lease(*id).unwrap().slots.values())
-                        .all(|slot| slot.key.is_empty())
-                };
-                whole && record.is_obeyed() && world.in_flight(limit) == 0 && no_keys()
-            };
-            world.limits.iter().enumerate().all(settled)
-                && world.pods.iter().all(|pod| !pod.leaving || !pod.is_alive())
-        });
-        self.run_for(secs(2));
-
-        let pod = pods[self.random.usize(..pods.len())];
-        for (limit, &cap) in caps.iter().enumerate() {
-            self.offer(
-                pod,
-                limit,
-                cap + 1,
-                secs(60),
-                Patience::Queue { limit: usize::MAX, max_wait: secs(60) },
-            );
-            self.expect("the use of every permit", secs(3), |world| world.in_flight(limit) == cap);
-        }
-        self.run_for(secs(1));
-    }
-
     fn any_node(&mut self) -> usize {
         self.random.choice(self.running_nodes()).unwrap()
     }
@@ -282,8 +269,8 @@ impl World {
         self.random.choice(leaders).unwrap_or(0)
     }
 
-    pub(super) fn any_limit(&mut self) -> String {
-        self.random.choice(&self.limits).unwrap().to_string()
+    pub(super) fn any_limit(&mut self) -> LimitName {
+        self.random.choice(&self.limits).unwrap().clone()
     }
 
     fn on_a_node(&mut self, fault: impl FnOnce(&mut Self, usize)) {
@@ -291,7 +278,7 @@ impl World {
         fault(self, node);
     }
 
-    fn staying_pods(&self) -> Vec<usize> {
+    pub(super) fn staying_pods(&self) -> Vec<usize> {
         (0..self.pods.len()).filter(|pod| self.pods[*pod].is_alive() && !self.pods[*pod].leaving).collect()
     }
 
@@ -311,27 +298,51 @@ impl World {
                 end(world, pod);
             }
         });
-        let wanted = self.random.usize(2..=MAX_PODS);
+        let wanted = self.random.usize(2..=self.scale.max_pods);
         (self.staying_pods().len()..wanted).for_each(|_| self.add_busy_pod());
     }
 
+    fn crash_in_a_loop(&mut self, mut pod: usize, interval: Duration) {
+        for _ in 0..self.random.u32(1..6) {
+            if self.now >= self.pods[pod].frozen_until {
+                pod = self.restart_pod(pod);
+                self.run_for(interval);
+            }
+        }
+    }
+
     fn add_busy_pod(&mut self) {
-        let pod = self.add_pod();
+        let has_outage_cap = self.has_outage_caps && self.random.bool();
+        let outage_cap = if has_outage_cap { self.random.u32(1..=self.scale.max_cap / 3) } else { 0 };
+        let pod = self.add_pod_with_outage_cap(outage_cap);
         self.pods[pod].relayed = self.random.bool();
+        if let Some(farthest) = self.scale.max_round_trip {
+            self.pods[pod].round_trip = farthest.div_f64(100f64.powf(self.random.f64()));
+        }
+        match self.random.u32(..8) {
+            0 | 1 => self.pods[pod].capabilities = None,
+            2 => self.pods[pod].capabilities = Some(Capabilities(self.random.u64(..8))),
+            _ => {}
+        }
+        if self.random.u32(..4) == 0 {
+            let cap = self.random.u32(1..self.scale.max_cap / 2);
+            self.pods[pod].bulkheads[0].local_cap = Some(Arc::new(LocalCap::new(cap)));
+        }
         self.change_load(pod);
     }
 
     fn change_load(&mut self, pod: usize) {
         for limit in 0..self.limits.len() {
-            let queue = Patience::Queue { limit: 4, max_wait: millis(700) };
+            let queue = Wait::Queue { limit: 4 * self.scale.load().ceil() as usize, max_wait: millis(700) };
             // The long calls outlast a lease.
             let mean = [millis(150), millis(500), millis(500), secs(3)][self.random.usize(..4)];
             let load = Load {
-                erlangs: [0.3, 2.0, 5.0, 10.0][self.random.usize(..4)],
-                length: CallLength::Uniform(mean),
-                patience: [Patience::Try, Patience::Borrow, Patience::Borrow, queue][self.random.usize(..4)],
+                erlangs: [0.3, 2.0, 5.0, 10.0][self.random.usize(..4)] * self.scale.load(),
+                length: CallLength::Uniform(mean.max(self.scale.shortest_call())),
+                wait: [Wait::Try, Wait::Borrow, Wait::Borrow, queue][self.random.usize(..4)],
             };
-            let names = if self.has_parts { NAMES[self.random.usize(..NAMES.len())] } else { Names::NONE };
+            let names =
+                if self.has_classes_and_keys { NAMES[self.random.usize(..NAMES.len())] } else { Names::NONE };
             self.set_load(pod, limit, None);
             self.add_load(pod, limit, load, names);
         }

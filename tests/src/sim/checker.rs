@@ -1,30 +1,38 @@
 //! What must hold after every event: the promise, and that replicas agree.
 
-use std::{cmp::Ordering, collections::BTreeSet, sync::Arc};
+use std::{cmp::Ordering, collections::BTreeSet, sync::Arc, time::Duration};
 
 use fleetcap_control_plane::{
     consensus::command_in,
-    state::{Applied, State},
+    state::{Applied, Change, State},
 };
 use fleetcap_proto::{
-    LeaseId,
-    internal::{Change, Cluster},
+    LeaseId, Version,
+    internal::Cluster,
     v1::LeaseTerms,
+    words::{Mode, OnOutage},
 };
-use raft::prelude::Entry;
+use raft::prelude::{Entry, EntryType};
 
 use super::{
-    Part, World,
-    promise::{Promise, parts_of},
+    Pod, Scope, World,
+    asked::{Asked, Fields},
+    millis,
+    promise::{Promise, scopes_of},
     trace,
 };
+
+const MAX_RECORDS_TO_DIGEST: usize = 1_000;
+const LARGE_STATE_INTERVAL: Duration = millis(250);
 
 pub struct Checker {
     pub limits: Vec<Promise>,
     /// The latest term in which any node has served as leader.
     pub latest_term: u64,
-    /// The committed log, from index 1, each entry with a digest of the state after it.
-    log: Vec<(Entry, u32)>,
+    /// The committed log, from index 1, each entry with a digest of the state after it if that is small.
+    log: Vec<(Entry, Option<u32>)>,
+    asked: Asked,
+    /// Only for comparing replicas, and for tests to read. No bound comes from it.
     state: State,
     /// The last change of members: its index, and how many voters there were before it.
     pub members_changed: (u64, usize),
@@ -38,13 +46,23 @@ impl Checker {
         let (state, (log, holding, forced_out)) =
             (State::default().or_founded_by(cluster), Default::default());
         let (limits, members_changed) = (vec![Promise::default(); limits], (0, cluster.founders.len()));
-        Self { limits, latest_term: 0, log, state, members_changed, holding, forced_out }
+        Self {
+            limits,
+            latest_term: 0,
+            log,
+            asked: Asked::default(),
+            state,
+            members_changed,
+            holding,
+            forced_out,
+        }
     }
 
     /// A new cluster goes on from the last entry, with this state. The promise still covers the old one's calls.
     pub fn follow_restore(&mut self, state: State) {
         let index = self.log.len();
-        self.log[index - 1].1 = digest(&state, index as u64);
+        self.log[index - 1].1 = digest(&state);
+        self.asked.follow_restore(state.version > Version::FIRST);
         (self.state, self.latest_term, self.members_changed) = (state, 0, (index as u64, 1));
     }
 
@@ -64,12 +82,9 @@ impl Checker {
     }
 }
 
-/// A large state is compared in full only now and then, or a run with many keys would take quadratic time.
-fn digest(state: &State, index: u64) -> u32 {
-    match state.record_count() {
-        records if records > 1_000 && !index.is_multiple_of(10_000) => records as u32,
-        _ => crc32fast::hash(&state.encode()),
-    }
+/// Digesting a large state at every entry would take quadratic time.
+fn digest(state: &State) -> Option<u32> {
+    (state.record_count() <= MAX_RECORDS_TO_DIGEST).then(|| crc32fast::hash(&state.encode()))
 }
 
 impl World {
@@ -85,36 +100,48 @@ impl World {
     /// A sum can pass its cap only when a call begins or the cap falls. One that is over it is watched until it is not.
     pub(super) fn check_promise(&mut self) {
         for limit in 0..self.limits.len() {
-            let mut parts = std::mem::take(&mut self.checker.limits[limit].unchecked);
+            let mut scopes = std::mem::take(&mut self.checker.limits[limit].unchecked);
             let promise = &self.checker.limits[limit];
-            parts.retain(|part| promise.by_part.get(part).is_some_and(|calls| *calls > promise.bound(part)));
-            parts.sort();
-            parts.dedup();
-            for part in &parts {
-                let (covered, bound) = (self.calls_under_the_promise(limit, part), promise.bound(part));
+            scopes.retain(|scope| {
+                promise.by_scope.get(scope).is_some_and(|calls| *calls > promise.bound(scope))
+            });
+            scopes.sort();
+            scopes.dedup();
+            for scope in &scopes {
+                let (covered, bound) = (self.calls_under_the_promise(limit, scope), promise.bound(scope));
                 assert!(
                     covered <= bound,
-                    "the vendor sees {covered} calls of {part:?} under a cap of {bound}"
+                    "the vendor sees {covered} calls of {scope:?} under a cap of {bound}"
                 );
             }
-            self.checker.limits[limit].unchecked = parts;
+            self.checker.limits[limit].unchecked = scopes;
         }
     }
 
     /// Leaves out only what the guarantee says that it does not cover.
-    fn calls_under_the_promise(&self, limit: usize, part: &Part<Arc<str>>) -> u32 {
+    fn calls_under_the_promise(&self, limit: usize, scope: &Scope<Arc<str>>) -> u32 {
         let checker = &self.checker;
-        let calls = self.pods.iter().flat_map(|pod| pod.calls.values().map(move |call| (pod, call)));
-        let calls = calls.filter(|(_, call)| parts_of(call.pool.name()).any(|its| its == *part));
-        let covered =
-            calls.filter(|(_, call)| call.limit == limit && call.at_vendor).filter(|(pod, call)| {
-                let held_past_expiry =
-                    checker.holding.contains(&call.lease) && checker.state.lease(call.lease).is_none();
-                let frozen_past_grace =
-                    call.frozen && call.pool.is_lost(&call.ticket, &pod.clock.read(self.now));
-                !held_past_expiry && !frozen_past_grace && !checker.forced_out.contains(&call.lease)
-            });
-        covered.count() as u32
+        let of_pod = |pod: &Pod| {
+            let calls = pod.calls.values().filter(|call| call.limit == limit && call.at_vendor);
+            let calls = calls.filter(|call| scopes_of(&call.name).any(|its| its == *scope));
+            let (mut strict, mut in_outage) = (0, 0u32);
+            for call in calls {
+                let has_ended = checker.state.leases.get(call.lease).is_none();
+                let held_past_expiry = checker.holding.contains(&call.lease) && has_ended;
+                let is_overdue = || match pod.outage_cap {
+                    0 => call.is_lost(pod.clock.read(self.now)),
+                    _ => has_ended,
+                };
+                match () {
+                    () if held_past_expiry || checker.forced_out.contains(&call.lease) => {}
+                    () if call.frozen && is_overdue() => {}
+                    () if pod.bulkheads[limit].cover.spans(call.began, self.now) => strict += 1,
+                    () => in_outage += 1,
+                }
+            }
+            strict + in_outage.saturating_sub(pod.outage_cap)
+        };
+        self.pods.iter().filter(|pod| !pod.calls.is_empty()).map(of_pod).sum()
     }
 
     pub(super) fn check_node(&mut self, index: usize) {
@@ -138,13 +165,21 @@ impl World {
         for entry in (checked + 1..=applied).filter_map(|index| node.disk.entry(index)) {
             assert_eq!(entry, self.checker.committed(entry.index), "node {index} applied another entry");
         }
-        if applied != checked && applied > 0 {
-            let state = digest(node.replica.as_ref().unwrap().state(), applied);
-            assert_eq!(
-                state,
-                self.checker.log[applied as usize - 1].1,
-                "node {index} has another state at {applied}"
-            );
+        let state = node.replica.as_ref().unwrap().state();
+        match self.checker.log.get((applied as usize).wrapping_sub(1)) {
+            Some((_, expected @ Some(_))) if applied != checked => {
+                assert_eq!(digest(state), *expected, "node {index} has another state at {applied}");
+            }
+            // A large one is compared whole, a few times a second, whenever the node has caught up.
+            Some((_, None)) if applied == self.checker.log.len() as u64 => {
+                let (compared_index, compared_at) = node.compared;
+                if compared_index != applied && self.now >= compared_at + LARGE_STATE_INTERVAL {
+                    assert!(*state == self.checker.state, "node {index} has another state at {applied}");
+                    node.compared = (applied, self.now);
+                    self.note("large state compared");
+                }
+            }
+            _ => {}
         }
     }
 
@@ -152,36 +187,52 @@ impl World {
         let command = command_in(&entry).unwrap();
         trace!(self, "committed {} in term {}: {:?}", entry.index, entry.term, command.change);
         let (checker, is_revert) =
-            (&mut self.checker, matches!(command.change, Some(Change::RevertLimit(_))));
-        let voters = checker.state.voters().count();
+            (&mut self.checker, matches!(command.change, Some(Change::RevertLimit { .. })));
+        let voters = checker.state.members.voters().count();
         let outcome = checker.state.apply(entry.index, entry.term, command);
         if outcome == Ok(Applied::MemberChanged) {
             checker.members_changed = (entry.index, voters);
         }
+        let bytes = if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context };
+        checker.asked.follow(entry.index, entry.term, bytes);
         for (name, promise) in self.limits.iter().zip(&mut checker.limits) {
-            promise.follow(checker.state.limit(name.as_str()));
-            if checker.state.live_limit(name).is_err() {
+            let (asked, kept) = (checker.asked.settings(name.as_str()), checker.state.limits.live(name).ok());
+            assert_eq!(
+                kept.map(|limit| Fields::of(limit.into())).as_ref(),
+                asked,
+                "{name} is not as it was asked"
+            );
+            promise.follow(asked, checker.asked.is_binding(name.as_str()));
+            assert!(
+                kept.is_none_or(|limit| !limit.is_obeyed()) || promise.is_as_asked(),
+                "{name} is called enforced too soon"
+            );
+            if asked.is_none() {
                 promise.absent_at = entry.index;
             }
         }
-        let state = digest(&checker.state, entry.index);
+        let state = digest(&checker.state);
         checker.log.push((entry, state));
 
         match outcome {
-            Ok(Applied::MemberChanged) => match checker.state.voters().count().cmp(&voters) {
+            Ok(Applied::MemberChanged) => match checker.state.members.voters().count().cmp(&voters) {
                 Ordering::Greater => self.note("learner promoted"),
                 Ordering::Less => self.note("voter removed"),
                 Ordering::Equal => {}
             },
+            Ok(Applied::VersionRaised) => self.note("cluster version raised"),
+            Ok(Applied::LeaseShortened(_)) => self.note("wait for a lease shortened"),
             Ok(Applied::RestoreWaitEnded) => self.note("restore waited out"),
             Ok(Applied::LimitsApplied(_)) => self.note("file applied"),
             Ok(Applied::LimitSet(_)) if is_revert => self.note("temporary change reverted"),
             Ok(Applied::LeaseEnded { lease, forced: true }) => drop(checker.forced_out.insert(lease)),
             Ok(Applied::Enforced(name)) => {
-                let limit = checker.state.limit(name.as_str()).unwrap();
+                let limit = checker.state.limits.get(&name).unwrap();
                 let still_holding = limit.leases.iter().any(|lease| checker.holding.contains(lease));
                 assert!(
-                    limit.record.hold || limit.record.observe || !still_holding,
+                    limit.settings().on_outage == OnOutage::Hold
+                        || limit.settings().mode == Mode::Observe
+                        || !still_holding,
                     "`stop` is reported enforced while a pod would hold"
                 );
                 self.note("lowering enforced");

@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use fleetcap_control_plane::{consensus::Store, replica::Replica};
+use fleetcap_control_plane::{
+    consensus::{PeerInput, Store},
+    replica::Replica,
+};
 use fleetcap_proto::Moment;
 
-use super::{Event, World, secs, trace};
+use super::{Event, NodeEvent, World, secs, trace};
 
 #[derive(Default)]
 pub struct Network {
@@ -85,6 +88,29 @@ impl World {
         }
     }
 
+    /// The process dies and its machine lives, so its followers see their connections reset.
+    pub fn kill_node(&mut self, index: usize, downtime: Duration) {
+        self.crash(index, downtime);
+        (0..self.nodes.len()).for_each(|peer| self.reset_connection(peer, index));
+    }
+
+    /// `node` cannot connect to `peer` again in time, although that may be alive.
+    pub fn reset_connection(&mut self, node: usize, peer: usize) {
+        if self.now >= self.network.cut_either_way_until(node, peer) {
+            self.announce("peer connection reset", format_args!("node {node} to {peer}"), Duration::ZERO);
+            let delay = self.one_way() * 3;
+            self.after(delay, Event::Node(node, NodeEvent::Peer(PeerInput::Gone(peer as u64 + 1))));
+        }
+    }
+
+    /// As with SIGTERM: it hands over, and ends once it knows its successor.
+    pub fn stop_node(&mut self, index: usize, downtime: Duration) {
+        self.hand_over(index);
+        self.run_until(secs(2), |world| world.nodes[index].known_leader(index).is_some_and(|it| it != index));
+        self.kill_node(index, downtime);
+    }
+
+    /// Its peers hear nothing of it.
     pub fn crash(&mut self, index: usize, downtime: Duration) {
         let node = &mut self.nodes[index];
         if node.replica.take().is_none() {
@@ -109,6 +135,11 @@ impl World {
     pub fn stall_disk(&mut self, node: usize, duration: Duration) {
         self.announce("disk stall", format_args!("node {node}"), duration);
         extend(&mut self.nodes[node].disk_stalled_until, self.now + duration);
+    }
+
+    pub fn slow_disk(&mut self, node: usize, by: Duration, duration: Duration) {
+        self.announce("slow disk", format_args!("node {node}, by {by:?}"), duration);
+        self.nodes[node].disk_slowed = (by, self.now + duration);
     }
 
     pub fn freeze_node(&mut self, node: usize, duration: Duration) {

@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use fleetcap_control_plane::{backup, consensus::Store, replica::Goal, state::State};
-use fleetcap_proto::internal::{Cluster, Founder};
+use fleetcap_proto::{
+    Version,
+    internal::{Cluster, Founder},
+};
 
 use super::{Node, World, secs, trace};
 
 impl World {
     /// Starts a node with an empty disk, and gives what would add it.
     pub fn start_newcomer(&mut self, name: String) -> Goal {
-        self.nodes.push(Node::new(name, &mut self.random));
+        self.nodes.push(Node::new(name, Version::NEWEST, &mut self.random));
         self.start_node(self.nodes.len() - 1);
         self.addition_of(self.nodes.len() - 1)
     }
@@ -32,8 +35,9 @@ impl World {
         self.cluster = Cluster { id: self.cluster.id + 1, founders: vec![founder] };
         let batch = contents.first_batch(&self.cluster, wait);
         self.checker.follow_restore(State::decode(&batch.snapshot.as_ref().unwrap().data).unwrap());
-        self.nodes.push(Node::new(index.to_string(), &mut self.random));
+        self.nodes.push(Node::new(index.to_string(), Version::NEWEST, &mut self.random));
         self.nodes[index].disk.write(&batch).unwrap();
+        self.nodes[index].format = batch.version;
         self.start_node(index);
     }
 
@@ -64,7 +68,7 @@ impl World {
         if running.len() >= 3
             && self.is_whole()
             && running.iter().all(knows_members)
-            && state.members().len() == running.len()
+            && state.members.all().len() == running.len()
         {
             let node = self.random.choice(running).unwrap();
             self.note("disk lost");
@@ -83,7 +87,7 @@ impl World {
             self.pursue(&goal).unwrap();
         }
         self.expect("a vote for every member", secs(20), |world| {
-            world.committed_state().members().values().all(|it| !it.learner)
+            world.committed_state().members.all().values().all(|it| !it.learner)
         });
         self.running_nodes()
             .into_iter()
@@ -103,14 +107,22 @@ impl World {
     }
 
     fn is_member(&self, node: usize) -> bool {
-        self.committed_state().members().contains_key(&(node as u64 + 1))
+        self.committed_state().members.all().contains_key(&(node as u64 + 1))
     }
 
     fn is_whole(&self) -> bool {
-        self.committed_state().voters().eq(self.running_nodes().into_iter().map(|node| node as u64 + 1))
+        self.committed_state()
+            .members
+            .voters()
+            .eq(self.running_nodes().into_iter().map(|node| node as u64 + 1))
     }
 
-    fn addition_of(&self, node: usize) -> Goal {
-        Goal::Add { raft_id: node as u64 + 1, node_id: self.nodes[node].name.clone(), address: String::new() }
+    pub fn addition_of(&self, node: usize) -> Goal {
+        Goal::Add {
+            raft_id: node as u64 + 1,
+            node_id: self.nodes[node].name.clone(),
+            address: String::new(),
+            newest_version: self.nodes[node].newest_version,
+        }
     }
 }

@@ -4,9 +4,12 @@
 //! Everything happens in one thread, in the order of one queue of events, and all chance comes from one seed. A
 //! broken promise is a panic.
 
+mod asked;
+mod calm;
 pub mod campaign;
 mod checker;
 mod clock;
+mod cover;
 pub mod disk;
 mod faults;
 mod membership;
@@ -14,24 +17,30 @@ mod node;
 mod operator;
 mod pod;
 mod promise;
+mod scale;
 mod settings;
 mod streams;
+mod upgrades;
+mod woken;
 mod workload;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use fleetcap_control_plane::consensus::PeerInput;
 use fleetcap_proto::{
-    LimitName, Moment, SlotName,
+    LimitName, Moment, SlotName, Version,
     internal::{Cluster, Founder},
 };
 
 use checker::Checker;
 pub use node::Node;
-pub use pod::Pod;
-pub use promise::Part;
+pub use pod::{NOTIFY_DELAY, Pod};
+pub use promise::Scope;
 use streams::{Direction, Stream};
-pub use workload::{Load, Names, Outcomes, Patience};
+pub use workload::{Fate, Load, Names, Outcomes, Wait};
 
 /// Notes what happened, if a trace is wanted.
 macro_rules! trace {
@@ -46,6 +55,8 @@ use trace;
 pub struct Setup {
     pub seed: u64,
     pub nodes: usize,
+    /// What the nodes support at first.
+    pub newest_version: Version,
     pub limits: Vec<LimitName>,
     /// Between any two processes. Each message takes half of it, give or take a quarter.
     pub round_trip: Duration,
@@ -59,6 +70,7 @@ impl Default for Setup {
         Self {
             seed: 1,
             nodes: 3,
+            newest_version: Version::NEWEST,
             limits: vec!["vendor".parse().unwrap()],
             round_trip: Duration::from_micros(600),
             disk_write: millis(2),
@@ -78,13 +90,19 @@ pub struct World {
     pub random: fastrand::Rng,
     /// How often each fault and each rare path was reached.
     pub tally: BTreeMap<&'static str, u64>,
+    /// What has become of each call, if that is wanted.
+    pub fates: Option<Vec<Fate>>,
     /// Whether a campaign uses classes, keys and observe mode.
-    has_parts: bool,
+    has_classes_and_keys: bool,
     /// Whether it applies whole files, and makes temporary changes.
     has_operations: bool,
+    has_outage_caps: bool,
+    scale: scale::Scale,
     cluster: Cluster,
     checker: Checker,
     streams: BTreeMap<u64, Stream>,
+    /// Those that wait for their node to learn of a leader.
+    held_streams: BTreeSet<u64>,
     network: faults::Network,
     operator: operator::Operator,
     events: BTreeMap<(Moment, u64), Event>,
@@ -129,11 +147,10 @@ enum PodEvent {
         limit: usize,
         name: SlotName,
         duration: Duration,
-        patience: Patience,
+        wait: Wait,
     },
-    GiveUp {
-        waiter: u64,
-    },
+    /// A waiting caller asked to be polled now.
+    CallerTimer(u64),
     Release {
         call: u64,
         cancelled: bool,
@@ -159,16 +176,22 @@ impl World {
         let cluster = Cluster { id: 1, founders: (0..setup.nodes).map(founder).collect() };
         let mut world = Self {
             now: Moment::ZERO,
-            nodes: (0..setup.nodes).map(|index| Node::new(index.to_string(), &mut random)).collect(),
+            nodes: (0..setup.nodes)
+                .map(|index| Node::new(index.to_string(), setup.newest_version, &mut random))
+                .collect(),
             pods: Vec::new(),
             checker: Checker::new(setup.limits.len(), &cluster),
             cluster,
             has_operations: false,
+            has_outage_caps: false,
+            scale: scale::Scale::SMALL,
             limits: setup.limits,
             random,
             tally: BTreeMap::new(),
-            has_parts: false,
+            fates: None,
+            has_classes_and_keys: false,
             streams: BTreeMap::new(),
+            held_streams: BTreeSet::new(),
             network: faults::Network::default(),
             operator: operator::Operator::default(),
             events: BTreeMap::new(),
@@ -193,13 +216,13 @@ impl World {
         self.run_until(duration, |_| false);
     }
 
-    /// Returns how long it took for the condition to hold, if that was within `patience`.
+    /// Returns how long it took for the condition to hold, if that was within `time_limit`.
     pub fn run_until(
         &mut self,
-        patience: Duration,
+        time_limit: Duration,
         mut condition: impl FnMut(&Self) -> bool,
     ) -> Option<Duration> {
-        let (began, end) = (self.now, self.now + patience);
+        let (began, end) = (self.now, self.now + time_limit);
         while !condition(self) {
             let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end) else {
                 self.now = end;
@@ -218,12 +241,12 @@ impl World {
     pub fn expect(
         &mut self,
         what: &str,
-        patience: Duration,
+        time_limit: Duration,
         condition: impl FnMut(&Self) -> bool,
     ) -> Duration {
-        match self.run_until(patience, condition) {
+        match self.run_until(time_limit, condition) {
             Some(took) => took,
-            None => panic!("{what} took more than {patience:?}"),
+            None => panic!("{what} took more than {time_limit:?}"),
         }
     }
 
@@ -276,7 +299,11 @@ impl World {
     }
 
     fn one_way(&mut self) -> Duration {
-        self.between(self.round_trip * 3 / 8, self.round_trip * 5 / 8)
+        self.half_of(self.round_trip)
+    }
+
+    fn half_of(&mut self, round_trip: Duration) -> Duration {
+        self.between(round_trip * 3 / 8, round_trip * 5 / 8)
     }
 
     fn note(&mut self, what: &'static str) {

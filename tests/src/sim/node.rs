@@ -1,12 +1,14 @@
 //! Runs a replica, as the real runtime does.
 
+use std::time::Duration;
+
 use fleetcap_control_plane::{
     consensus::{Batch, PeerInput, Store},
     leader::{Counters, StreamOutput},
-    replica::{Config, Output, Replica},
+    replica::{Config, KnownLeader, Output, Replica},
 };
 use fleetcap_proto::{
-    Moment,
+    Moment, Version,
     v1::{self, ToAgent},
 };
 use raft::prelude::{Message, MessageType};
@@ -20,33 +22,45 @@ pub struct Node {
     /// `None` while it is down.
     pub replica: Option<Replica>,
     pub disk: SimulatedDisk,
+    /// What its binary supports. Change it only through [`World::install`].
+    pub newest_version: Version,
+    /// What its disk may hold.
+    pub(super) format: Version,
     pub(super) clock: DriftingClock,
     pub(super) frozen_until: Moment,
     pub(super) disk_stalled_until: Moment,
+    /// What each write takes beyond the usual, and until when.
+    pub(super) disk_slowed: (Duration, Moment),
     pub(super) unsynced: Option<Batch>,
     /// Tells this process from the ones that ran on the node before.
     pub(super) life: u64,
     pub(super) checked_index: u64,
+    /// Where and when its state was last compared whole.
+    pub(super) compared: (u64, Moment),
     wake_at: Moment,
-    known_leader: Option<(u64, u64)>,
+    known_leader: KnownLeader,
     counters: Counters,
 }
 
 impl Node {
-    pub(super) fn new(name: String, random: &mut fastrand::Rng) -> Self {
+    pub(super) fn new(name: String, newest_version: Version, random: &mut fastrand::Rng) -> Self {
         Self {
             name,
             retired: false,
             replica: None,
             disk: SimulatedDisk::default(),
+            newest_version,
+            format: Version::FIRST,
             clock: DriftingClock::new(random),
             frozen_until: Moment::ZERO,
             disk_stalled_until: Moment::ZERO,
+            disk_slowed: Default::default(),
             unsynced: None,
             life: 0,
             checked_index: 0,
+            compared: (0, Moment::ZERO),
             wake_at: Moment::NEVER,
-            known_leader: None,
+            known_leader: KnownLeader::None,
             counters: Counters::default(),
         }
     }
@@ -56,8 +70,13 @@ impl Node {
         Some(self.replica.as_ref()?.leader()?.term())
     }
 
-    pub(super) fn known_leader(&self) -> Option<usize> {
-        Some(self.replica.as_ref()?.known_leader()?.0 as usize - 1)
+    /// `own` is its own place.
+    pub(super) fn known_leader(&self, own: usize) -> Option<usize> {
+        match self.replica.as_ref()?.known_leader() {
+            KnownLeader::None | KnownLeader::Elected => None,
+            KnownLeader::This { .. } => Some(own),
+            KnownLeader::Other { id, .. } => Some(id as usize - 1),
+        }
     }
 }
 
@@ -70,7 +89,7 @@ impl World {
     /// A limit as a node that leads would report it.
     pub fn view_on(&self, node: usize, limit: usize) -> Option<v1::Limit> {
         let node = &self.nodes[node];
-        node.replica.as_ref()?.view(node.clock.read(self.now), &self.limits[limit])
+        node.replica.as_ref()?.view(node.clock.read(self.now))?.picture(&self.limits[limit]).ok()
     }
 
     pub fn view(&self, limit: usize) -> Option<v1::Limit> {
@@ -79,12 +98,7 @@ impl World {
 
     pub fn advice(&self, limit: usize) -> v1::AdviseLimitResponse {
         let (node, name) = (&self.nodes[self.leader().unwrap()], &self.limits[limit]);
-        let replica = node.replica.as_ref().unwrap();
-        replica.leader().unwrap().advise(
-            node.clock.read(self.now),
-            name,
-            replica.state().live_limit(name).unwrap(),
-        )
+        node.replica.as_ref().unwrap().view(node.clock.read(self.now)).unwrap().advice(name).unwrap()
     }
 
     pub(super) fn start_node(&mut self, index: usize) {
@@ -94,6 +108,7 @@ impl World {
         let config = Config {
             raft_id: index as u64 + 1,
             cluster: self.cluster.clone(),
+            newest_version: self.nodes[index].newest_version,
             seed: self.random.u64(..),
             snapshot_every: self.snapshot_every,
             logger: slog::Logger::root(slog::Discard, slog::o!()),
@@ -115,7 +130,7 @@ impl World {
                 self.drive_node(index, |replica, now| replica.handle_wall_clock(now, unix_ms));
             }
             NodeEvent::Written { life } if life == node.life => {
-                self.drive_node(index, Replica::handle_written)
+                self.drive_node(index, |replica, _| replica.handle_written())
             }
             NodeEvent::Peer(input) => self.drive_node(index, |replica, now| replica.handle_peer(now, input)),
             NodeEvent::Wake | NodeEvent::Written { .. } => {}
@@ -164,6 +179,9 @@ impl World {
             self.close_relays_through(index);
         }
         outputs.into_iter().for_each(|output| self.carry_out(index, output));
+        if leader_changed {
+            self.wake_held_streams();
+        }
     }
 
     fn tally_leader(&mut self, index: usize) {
@@ -186,8 +204,13 @@ impl World {
         match output {
             Output::Peer(message) => self.send_to_peer(index, message),
             Output::Write(batch) => {
+                let node = &mut self.nodes[index];
+                assert!(batch.version <= node.newest_version, "node {index} wrote what it cannot read");
+                node.format = node.format.max(batch.version);
                 assert!(self.nodes[index].unsynced.replace(batch).is_none(), "one write at a time");
-                let delay = self.between(self.disk_write / 2, self.disk_write * 3 / 2);
+                let (slower, until) = self.nodes[index].disk_slowed;
+                let delay = self.between(self.disk_write / 2, self.disk_write * 3 / 2)
+                    + if self.now < until { slower } else { Duration::ZERO };
                 self.after(delay, Event::DiskDone { node: index, life: self.nodes[index].life });
             }
             Output::Reply(id, reply) => self.handle_reply(index, id, reply),
@@ -203,6 +226,7 @@ impl World {
     }
 
     fn send_to_peer(&mut self, from: usize, message: Message) {
+        self.note_many("heartbeat", (message.msg_type == MessageType::MsgHeartbeat).into());
         let to = message.to as usize - 1;
         let flaky = self.now < self.network.flaky_until;
         let copies = match self.random.u32(0..10) {
@@ -215,7 +239,13 @@ impl World {
             let delay = if flaky { self.between(millis(0), millis(300)) } else { self.one_way() };
             self.after(
                 delay,
-                Event::Node(to, NodeEvent::Peer(PeerInput::Message(Box::new(message.clone())))),
+                Event::Node(
+                    to,
+                    NodeEvent::Peer(PeerInput::Message(
+                        Box::new(message.clone()),
+                        self.nodes[from].newest_version,
+                    )),
+                ),
             );
         }
         let report = match message.msg_type {

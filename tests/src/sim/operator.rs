@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use fleetcap_control_plane::{
     fault::Fault,
     replica::{Goal, Query, Reply, Request, RequestId},
+    state::{Author, Change, Patch, SetLimit},
 };
-use fleetcap_proto::internal::{Author, Change, SetLimit};
+use fleetcap_proto::v1::Limit;
 
 use super::{World, millis, secs, trace};
 
@@ -65,6 +66,13 @@ impl World {
         self.now.0 / 1_000_000
     }
 
+    /// Sends a change to the leader once, and gives why it was refused.
+    pub fn refusal_of(&mut self, change: Change) -> Option<Fault> {
+        let id = self.send_change(self.leader().unwrap(), change);
+        self.run_for(secs(1));
+        self.operator.last_failure.take().filter(|(failed, _)| *failed == id).map(|(_, fault)| fault)
+    }
+
     /// Repeats a change until it is acknowledged.
     pub fn change(&mut self, change: &Change) {
         for _ in 0..20 {
@@ -77,12 +85,12 @@ impl World {
         panic!("{change:?} was never acknowledged");
     }
 
-    pub fn set(&mut self, limit: usize, settings: SetLimit) {
-        self.change(&Change::SetLimit(SetLimit { name: self.limits[limit].to_string(), ..settings }));
+    pub fn set(&mut self, limit: usize, patch: Patch) {
+        self.change(&Change::SetLimit(SetLimit::new(self.limits[limit].clone(), patch)));
     }
 
     pub fn set_cap(&mut self, limit: usize, cap: u32) {
-        self.set(limit, SetLimit { max_concurrent: Some(cap), ..Default::default() });
+        self.set(limit, Patch { max_concurrent: Some(cap), ..Default::default() });
     }
 
     pub(super) fn send_read(&mut self, node: usize, limit: usize) {
@@ -95,7 +103,9 @@ impl World {
     pub(super) fn handle_reply(&mut self, node: usize, id: RequestId, reply: Result<Reply, Fault>) {
         match (self.operator.reads.remove(&id), reply) {
             (Some((_, acknowledged)), Ok(reply)) => {
-                assert!(reply.limits[0].version >= acknowledged, "node {node} gave a stale read");
+                let Reply::Limit(limit) = reply else { panic!("a read got {reply:?}") };
+                assert!(limit.version >= acknowledged, "node {node} gave a stale read");
+                self.check_outdated_pods(&limit);
                 self.note("read checked");
             }
             (Some((limit, acknowledged)), Err(Fault::UnknownLimit(_))) => {
@@ -106,7 +116,7 @@ impl World {
                 if let Some(removed) = self.operator.removals.remove(&id) {
                     self.retire(removed);
                 }
-                for limit in reply.limits {
+                if let Reply::Limit(limit) = reply {
                     self.check_durable(limit.version);
                     let latest = self.operator.acknowledged.entry(limit.name).or_default();
                     *latest = limit.version.max(*latest);
@@ -116,13 +126,28 @@ impl World {
         }
     }
 
+    /// A pod that is attached has stated what it can obey. The record of one that is not may say too.
+    fn check_outdated_pods(&mut self, limit: &Limit) {
+        for lease in &limit.leases {
+            let stated = self.pods[lease.pod.parse::<usize>().unwrap()].capabilities.map_or(3, |it| it.0);
+            let lacks = (limit.on_outage == "hold" && stated & 1 == 0)
+                || (limit.mode == "observe" && stated & 2 == 0);
+            let is_named = limit.outdated_pods.contains(&lease.pod);
+            assert!(lacks || !is_named, "pod {} is wrongly called outdated", lease.pod);
+            if lacks && lease.state == "active" {
+                assert!(!limit.enforced() && (is_named || limit.outdated_pods.len() == 10), "{limit:?}");
+                self.note("outdated pod named");
+            }
+        }
+    }
+
     /// Then it would survive a power cut on every node.
     fn check_durable(&self, index: u64) {
         let copies = self.nodes.iter().filter(|node| {
             node.disk.entry(index) == Some(self.checker.committed(index))
                 || node.disk.0.snapshot.get_metadata().index >= index
         });
-        let voters = self.committed_state().voters().count().min(self.checker.members_changed.1);
+        let voters = self.committed_state().members.voters().count().min(self.checker.members_changed.1);
         assert!(copies.count() > voters / 2, "entry {index} was acknowledged before it was on most disks");
     }
 

@@ -7,54 +7,71 @@ use std::{
 };
 
 use fleetcap_agent::{
-    pool::{Gate, Pool},
+    pool::{LocalCap, Pool, PoolGroup},
     protocol::{Action, Agent, Config},
 };
 use fleetcap_control_plane::leader::Access;
-use fleetcap_proto::{LeaseId, Moment, SlotName, v1::ToAgent};
+use fleetcap_proto::{
+    Capabilities, LeaseId, Moment, SlotName,
+    v1::{LeaseTerms, ToAgent, ToLeader},
+};
 
 use super::{
     Event, PodEvent, World,
     clock::DriftingClock,
+    cover::Cover,
     millis, trace,
+    woken::Woken,
     workload::{Call, Load, Names, Outcomes, Waiter},
 };
 
 pub const CANCEL_LINGER: Duration = millis(100);
 /// How long the link's thread takes to wake.
-const BELL_DELAY: Duration = Duration::from_micros(50);
+pub const NOTIFY_DELAY: Duration = Duration::from_micros(50);
 
 pub struct Pod {
+    pub name: String,
+    /// On each limit.
+    pub(super) outage_cap: u32,
+    /// When it last sent a renewal, and each limit's last `Open`.
+    asked_at: (Moment, BTreeMap<String, Moment>),
     /// `None` once the process has ended.
     agent: Option<Agent>,
     /// By limit.
     pub bulkheads: Vec<Bulkhead>,
     /// It knows only a load balancer's address, so it cannot go straight to the leader.
     pub relayed: bool,
+    /// To any node.
+    pub round_trip: Duration,
     pub dials: u64,
     /// What its next stream is allowed.
     pub access: Arc<Access>,
+    /// What its agent says that it can obey. `None` is an agent of the first release, which says nothing.
+    pub capabilities: Option<Capabilities>,
     pub(super) leaving: bool,
     pub(super) clock: DriftingClock,
     pub(super) stream: Option<u64>,
     pub(super) calls: BTreeMap<u64, Call>,
     pub(super) waiters: BTreeMap<u64, Waiter>,
+    pub(super) woken: Woken,
     pub(super) frozen_until: Moment,
     /// By node.
     pub(super) cuts: BTreeMap<usize, Moment>,
     pub(super) wake_at: Moment,
-    rung: Arc<Mutex<Vec<Arc<Pool>>>>,
+    notified: Arc<Mutex<Vec<Arc<Pool>>>>,
     next_node: usize,
 }
 
 pub struct Bulkhead {
     /// For calls with no class and no key.
     pub pool: Arc<Pool>,
+    pub local_cap: Option<Arc<LocalCap>>,
     pub outcomes: Outcomes,
     /// As the vendor counts them.
     pub in_flight: u32,
     /// The last that the leader said that it had opened.
     pub lease: LeaseId,
+    pub(super) cover: Cover,
     /// Each steady load, by its id.
     pub(super) loads: BTreeMap<u64, (Load, Names)>,
 }
@@ -62,6 +79,10 @@ pub struct Bulkhead {
 impl Pod {
     pub fn is_alive(&self) -> bool {
         self.agent.is_some()
+    }
+
+    pub(super) fn has_calls(&self) -> bool {
+        self.is_alive() && !(self.calls.is_empty() && self.waiters.is_empty())
     }
 
     pub(super) fn cut_until(&self, node: usize) -> Moment {
@@ -72,41 +93,89 @@ impl Pod {
 impl World {
     /// Starts a pod that uses every limit.
     pub fn add_pod(&mut self) -> usize {
+        self.add_pod_as(self.pods.len().to_string(), 0)
+    }
+
+    pub fn add_pod_with_outage_cap(&mut self, calls: u32) -> usize {
+        self.add_pod_as(self.pods.len().to_string(), calls)
+    }
+
+    /// Kills a pod, and starts another process with its name and its loads.
+    pub fn restart_pod(&mut self, old: usize) -> usize {
+        self.kill_pod(old);
+        self.note("pod restarted");
+        let new = self.add_pod_as(self.pods[old].name.clone(), self.pods[old].outage_cap);
+        self.pods[new].capabilities = self.pods[old].capabilities;
+        for limit in 0..self.limits.len() {
+            for (load, names) in self.pods[old].bulkheads[limit].loads.clone().into_values() {
+                self.add_load(new, limit, load, names);
+            }
+        }
+        new
+    }
+
+    pub fn add_pod_as(&mut self, name: String, outage_cap: u32) -> usize {
         let index = self.pods.len();
         trace!(self, "pod {index} starts");
         let clock = DriftingClock::new(&mut self.random);
-        let config =
-            Config { pod: index.to_string(), cancel_linger: CANCEL_LINGER, seed: self.random.u64(..) };
+        let config = Config { pod: name.clone(), cancel_linger: CANCEL_LINGER, seed: self.random.u64(..) };
         let mut agent = Agent::new(clock.read(self.now), config);
-        let rung = Arc::new(Mutex::new(Vec::new()));
+        let notified = Arc::new(Mutex::new(Vec::new()));
         let bulkhead = |name: &fleetcap_proto::LimitName| {
-            let rung = Arc::downgrade(&rung);
-            let gate = Gate::new(name.as_str(), move |pool| {
-                rung.upgrade().map(|rung| rung.lock().unwrap().push(pool)).is_some()
+            let notified = Arc::downgrade(&notified);
+            let group = PoolGroup::new(name.as_str(), move |pool| {
+                notified.upgrade().map(|notified| notified.lock().unwrap().push(pool)).is_some()
             });
-            agent.add_limit(clock.read(self.now), name.clone(), gate.clone());
-            let (pool, (outcomes, loads)) = (gate.pool(&SlotName::default()), Default::default());
-            Bulkhead { pool, outcomes, in_flight: 0, lease: LeaseId(0), loads }
+            group.outage.set_calls(outage_cap);
+            agent.add_limit(clock.read(self.now), name.clone(), group.clone());
+            let (pool, (outcomes, loads)) = (group.pool(&SlotName::default()), Default::default());
+            Bulkhead {
+                pool,
+                local_cap: None,
+                outcomes,
+                in_flight: 0,
+                lease: LeaseId(0),
+                cover: Cover::default(),
+                loads,
+            }
         };
         self.pods.push(Pod {
+            name,
+            outage_cap,
+            asked_at: Default::default(),
             bulkheads: self.limits.iter().map(bulkhead).collect(),
             agent: Some(agent),
             relayed: false,
+            round_trip: self.round_trip,
             dials: 0,
             access: Arc::default(),
+            capabilities: Some(Capabilities::OURS),
             leaving: false,
             clock,
             stream: None,
             calls: BTreeMap::new(),
             waiters: BTreeMap::new(),
+            woken: Woken::default(),
             frozen_until: Moment::ZERO,
             cuts: BTreeMap::new(),
             wake_at: Moment::NEVER,
-            rung,
+            notified,
             next_node: self.random.usize(..self.nodes.len()),
         });
         self.wake_pod_by(index, self.now);
         index
+    }
+
+    /// As the SDK does once the limit has long been unused.
+    pub fn release_limit(&mut self, pod: usize, limit: usize) {
+        let name = self.limits[limit].clone();
+        self.drive_agent(pod, |agent, _| agent.remove_limit(&name));
+    }
+
+    /// Takes a released limit up again.
+    pub fn resume_limit(&mut self, pod: usize, limit: usize) {
+        let (name, group) = (self.limits[limit].clone(), self.pods[pod].bulkheads[limit].pool.group.clone());
+        self.drive_agent(pod, |agent, now| agent.add_limit(now, name, group));
     }
 
     pub fn shut_down_pod(&mut self, pod: usize) {
@@ -131,10 +200,8 @@ impl World {
             }
             PodEvent::Wake => return,
             PodEvent::Arrival { limit, load } => self.arrive(index, limit, load),
-            PodEvent::Offer { limit, name, duration, patience } => {
-                self.call(index, limit, &name, duration, patience)
-            }
-            PodEvent::GiveUp { waiter } => self.give_up(index, waiter),
+            PodEvent::Offer { limit, name, duration, wait } => self.call(index, limit, &name, duration, wait),
+            PodEvent::CallerTimer(waiter) => pod.woken.add(waiter),
             PodEvent::Release { call, cancelled } => self.release(index, call, cancelled),
         }
         self.run_callers(index);
@@ -142,22 +209,44 @@ impl World {
 
     /// `None` is the end of the stream.
     pub(super) fn deliver_to_pod(&mut self, pod: usize, message: Option<ToAgent>) {
-        let Some(message) = message else {
+        let Some(mut message) = message else {
             return self.drive_agent(pod, |agent, now| agent.handle_disconnected(now, "closed"));
         };
-        match &message {
+        // An agent ignores the terms that it does not know, and still acknowledges their version.
+        let known = self.pods[pod].capabilities.unwrap_or(Capabilities::UNSTATED);
+        let all_terms = match &mut message {
+            ToAgent::Opened(opened) => opened.terms.as_mut_slice(),
+            ToAgent::Renewed(renewed) => &mut renewed.leases,
+            _ => &mut [],
+        };
+        for terms in all_terms {
+            terms.hold &= known.includes(Capabilities::HOLD);
+            terms.observe &= known.includes(Capabilities::OBSERVE);
+        }
+        match &mut message {
+            ToAgent::Hello(hello) => hello.takes_claims &= self.pods[pod].capabilities.is_some(),
             ToAgent::Opened(opened) => {
                 let limit = self.limits.iter().position(|name| name.as_str() == opened.limit).unwrap();
                 self.pods[pod].bulkheads[limit].lease = LeaseId(opened.terms.unwrap().lease_id);
-                self.checker.note_terms(opened.terms.as_slice());
+                self.note_terms(pod, self.pods[pod].asked_at.1[&opened.limit], opened.terms.as_slice());
             }
-            ToAgent::Renewed(renewed) => self.checker.note_terms(&renewed.leases),
-            ToAgent::Expired(_) if !self.pods[pod].leaving => {
-                self.note("live pod told that its lease is over")
+            ToAgent::Renewed(renewed) => self.note_terms(pod, self.pods[pod].asked_at.0, &renewed.leases),
+            ToAgent::Expired(expired) => {
+                let ended = self.pods[pod].bulkheads.iter_mut().filter(|it| it.lease.0 == expired.lease_id);
+                ended.for_each(|bulkhead| bulkhead.cover = Cover::default());
+                self.note_many("live pod told that its lease is over", (!self.pods[pod].leaving).into());
             }
             _ => {}
         }
         self.drive_agent(pod, |agent, now| agent.handle_message(now, message));
+    }
+
+    fn note_terms(&mut self, pod: usize, asked_at: Moment, all: &[LeaseTerms]) {
+        self.checker.note_terms(all);
+        for bulkhead in &mut self.pods[pod].bulkheads {
+            let terms = all.iter().filter(|terms| terms.lease_id == bulkhead.lease.0);
+            terms.for_each(|terms| bulkhead.cover.renew(self.now, asked_at, terms));
+        }
     }
 
     pub(super) fn wake_pod_by(&mut self, pod: usize, at: Moment) {
@@ -167,12 +256,12 @@ impl World {
         }
     }
 
-    /// The application's threads get their turn, and may ring for the link.
+    /// The application's threads get their turn, and may notify the link.
     fn run_callers(&mut self, pod: usize) {
         self.cancel_lost_calls(pod);
         self.poll_waiters(pod);
-        if !self.pods[pod].rung.lock().unwrap().is_empty() {
-            self.wake_pod_by(pod, self.now + BELL_DELAY);
+        if !self.pods[pod].notified.lock().unwrap().is_empty() {
+            self.wake_pod_by(pod, self.now + NOTIFY_DELAY);
         }
     }
 
@@ -181,8 +270,8 @@ impl World {
         let Some(agent) = &mut pod.agent else { return };
         let now = pod.clock.read(self.now);
         input(agent, now);
-        let rung = std::mem::take(&mut *pod.rung.lock().unwrap());
-        rung.into_iter().for_each(|pool| agent.handle_rung(now, pool));
+        let notified = std::mem::take(&mut *pod.notified.lock().unwrap());
+        notified.into_iter().for_each(|pool| agent.handle_notified(now, pool));
         agent.act(now);
         let actions: Vec<_> = std::iter::from_fn(|| agent.poll_action()).collect();
         let (has_left, timeout) = (agent.has_left(now), agent.next_timeout());
@@ -197,14 +286,33 @@ impl World {
                     let node = pod.next_node;
                     self.pods[index].stream = Some(self.dial(index, node));
                 }
-                Action::Send(message) => self.push_up(self.pods[index].stream.unwrap(), Some(message)),
+                Action::Send(mut message) => {
+                    match &mut message {
+                        ToLeader::Attach(attach) => {
+                            attach.capabilities = pod.capabilities.map(|stated| stated.0);
+                            // It has started over, in another cluster.
+                            if attach.epoch == 1 {
+                                pod.bulkheads.iter_mut().for_each(|it| it.cover = Cover::default());
+                            }
+                        }
+                        ToLeader::Renew(renew) => {
+                            pod.asked_at.0 = self.now;
+                            if pod.capabilities.is_none() {
+                                renew.leases.iter_mut().for_each(|lease| lease.settled_version = 0);
+                            }
+                        }
+                        ToLeader::Open(open) => _ = pod.asked_at.1.insert(open.limit.clone(), self.now),
+                        _ => {}
+                    }
+                    self.push_up(self.pods[index].stream.unwrap(), Some(message));
+                }
                 Action::HangUp => self.hang_up(index),
             }
         }
         if has_left {
             return self.end_pod(index);
         }
-        self.wake_pod_by(index, self.pods[index].clock.when(timeout).max(self.now + BELL_DELAY));
+        self.wake_pod_by(index, self.pods[index].clock.when(timeout).max(self.now + NOTIFY_DELAY));
         self.run_callers(index);
     }
 

@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use fleetcap_control_plane::state::Limit;
-use fleetcap_proto::{SlotName, internal::LimitRecord};
+use fleetcap_proto::SlotName;
+
+use super::asked::{Field, Fields};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part<Name> {
+pub enum Scope<Name> {
     All,
     Class(Name),
     Key(Name),
@@ -15,65 +16,90 @@ pub enum Part<Name> {
 #[derive(Clone, Default)]
 pub struct Promise {
     pub in_flight: u32,
-    pub by_part: BTreeMap<Part<Arc<str>>, u32>,
-    /// Parts that have had a call added, or a cap lowered, since they were last found within it.
-    pub unchecked: Vec<Part<Arc<str>>>,
-    /// Every version of the settings since the limit was last obeyed. The loosest of them binds.
-    settings: Vec<LimitRecord>,
+    pub by_scope: BTreeMap<Scope<Arc<str>>, u32>,
+    /// Scopes that have had a call added, or a cap lowered, since they were last found within it.
+    pub unchecked: Vec<Scope<Arc<str>>>,
+    /// All that was asked for since the limit last bound every pod, oldest first. The loosest of them is promised.
+    settings: Vec<Option<Fields>>,
     /// The last log index at which the limit did not exist.
     pub absent_at: u64,
 }
 
-impl<Name> Part<Name> {
-    pub fn map<T>(self, change: impl FnOnce(Name) -> T) -> Part<T> {
+impl<Name> Scope<Name> {
+    pub fn map<T>(self, change: impl FnOnce(Name) -> T) -> Scope<T> {
         match self {
-            Self::All => Part::All,
-            Self::Class(name) => Part::Class(change(name)),
-            Self::Key(name) => Part::Key(change(name)),
+            Self::All => Scope::All,
+            Self::Class(name) => Scope::Class(change(name)),
+            Self::Key(name) => Scope::Key(change(name)),
         }
     }
 }
 
-pub fn parts_of(name: &SlotName) -> impl Iterator<Item = Part<Arc<str>>> {
-    let class = (!name.class.is_empty()).then(|| Part::Class(name.class.clone()));
-    [Part::All].into_iter().chain(class).chain(name.has_key().then(|| Part::Key(name.key.clone())))
+pub fn scopes_of(name: &SlotName) -> impl Iterator<Item = Scope<Arc<str>>> {
+    let class = (!name.class.is_empty()).then(|| Scope::Class(name.class.clone()));
+    [Scope::All].into_iter().chain(class).chain(name.has_key().then(|| Scope::Key(name.key.clone())))
 }
 
 impl Promise {
     pub fn note_start(&mut self, name: &SlotName) {
         self.in_flight += 1;
-        parts_of(name).for_each(|part| *self.by_part.entry(part).or_default() += 1);
-        self.unchecked.extend(parts_of(name));
+        scopes_of(name).for_each(|scope| *self.by_scope.entry(scope).or_default() += 1);
+        self.unchecked.extend(scopes_of(name));
     }
 
     pub fn note_end(&mut self, name: &SlotName) {
         self.in_flight -= 1;
-        for part in parts_of(name) {
-            let calls = self.by_part.remove(&part).unwrap() - 1;
-            self.by_part.extend((calls > 0).then_some((part, calls)));
+        for scope in scopes_of(name) {
+            let calls = self.by_scope.remove(&scope).unwrap() - 1;
+            self.by_scope.extend((calls > 0).then_some((scope, calls)));
         }
     }
 
-    pub fn follow(&mut self, limit: Option<&Limit>) {
-        let current = limit.map(|limit| limit.record.clone()).unwrap_or_default();
-        if self.settings.last() == Some(&current) {
-            return;
+    /// `asked` is `None` if the limit does not exist.
+    pub fn follow(&mut self, asked: Option<&Fields>, is_binding: bool) {
+        if self.settings.last().is_none_or(|last| last.as_ref() != asked) {
+            self.settings.push(asked.cloned());
         }
-        if limit.is_none_or(Limit::is_obeyed) {
-            self.settings.clear();
+        if is_binding && self.settings.len() > 1 {
+            self.settings.drain(..self.settings.len() - 1);
+            self.unchecked = self.by_scope.keys().cloned().collect();
         }
-        self.settings.push(current);
-        self.unchecked = self.by_part.keys().cloned().collect();
     }
 
-    /// It reads the settings for itself, so that it shares nothing with the ledger that it judges.
-    pub fn bound(&self, part: &Part<Arc<str>>) -> u32 {
-        let under = |settings: &LimitRecord| match part {
-            _ if settings.observe => None,
-            Part::All => Some(settings.max_concurrent),
-            Part::Class(class) => settings.classes.get(&**class).map_or(Some(0), |class| class.max),
-            Part::Key(key) => settings.key_overrides.get(&**key).copied().or(settings.per_key_max),
-        };
-        self.settings.iter().map(|settings| under(settings).unwrap_or(u32::MAX)).max().unwrap_or(0)
+    pub fn bound(&self, scope: &Scope<Arc<str>>) -> u32 {
+        self.settings.iter().map(|settings| bound_under(settings.as_ref(), scope)).max().unwrap_or(0)
     }
+
+    /// The latest settings, if the limit exists.
+    pub fn asked(&self) -> Option<&Fields> {
+        self.settings.last()?.as_ref()
+    }
+
+    pub fn asked_bound(&self, scope: &Scope<Arc<str>>) -> u32 {
+        bound_under(self.asked(), scope)
+    }
+
+    /// Whether the latest settings are what is promised, so that the limit may be called enforced.
+    pub fn is_as_asked(&self) -> bool {
+        let all = || self.settings.iter().flatten();
+        let classes =
+            all().flat_map(|it| it.classes().keys()).map(|class| Scope::Class(class.as_str().into()));
+        let keys = all().flat_map(|it| it.keys().keys().map(String::as_str)).chain(["any other"]);
+        let mut scopes = classes.chain(keys.map(|key| Scope::Key(key.into()))).chain([Scope::All]);
+        let latest = self.asked();
+        let holds = |settings: &Fields| settings.number(Field::Hold) == Some(1);
+        scopes.all(|scope| self.bound(&scope) == bound_under(latest, &scope))
+            && all().any(holds) == latest.is_some_and(holds)
+    }
+}
+
+fn bound_under(settings: Option<&Fields>, scope: &Scope<Arc<str>>) -> u32 {
+    let Some(settings) = settings else { return 0 };
+    let own = match scope {
+        _ if settings.number(Field::Observe) == Some(1) => return u32::MAX,
+        Scope::All => None,
+        Scope::Class(class) => settings.classes().get(&**class).map_or(Some(0), |class| class.max),
+        Scope::Key(key) => settings.keys().get(&**key).copied().or(settings.number(Field::PerKey)),
+    };
+    own.into_iter().chain(settings.number(Field::Cap)).min().unwrap()
 }

@@ -50,14 +50,17 @@ impl World {
 
     pub(super) fn dial(&mut self, pod: usize, node: usize) -> u64 {
         let id = self.add_stream(Some(pod), node);
-        let handshake = self.one_way() * 3;
+        let handshake = self.half_of(self.pods[pod].round_trip) * 3;
         self.after(handshake, Event::Connect(id));
         id
     }
 
     /// As a real node does, one that knows of no leader holds the stream until it does.
     pub(super) fn connect(&mut self, id: u64) {
-        let Some(&Stream { pod: Some(pod), dialled, .. }) = self.streams.get(&id) else { return };
+        let Some(&Stream { pod: Some(pod), dialled, leader: None, .. }) = self.streams.get(&id) else {
+            return;
+        };
+        self.held_streams.remove(&id);
         if self.pods[pod].stream != Some(id) {
             return drop(self.streams.remove(&id));
         }
@@ -70,7 +73,7 @@ impl World {
                 self.network.cut_either_way_until(dialled, *leader).max(self.nodes[*leader].frozen_until);
             reachable && self.now >= blocked_until && self.nodes[*leader].leading_term().is_some()
         };
-        match self.nodes[dialled].known_leader().filter(usable) {
+        match self.nodes[dialled].known_leader(dialled).filter(usable) {
             Some(leader) => {
                 if self.pods[pod].relayed || self.now < self.pods[pod].cut_until(leader) {
                     self.note_many("stream relayed", u64::from(leader != dialled));
@@ -79,7 +82,25 @@ impl World {
                 }
                 self.hand_to(id, leader);
             }
-            None => self.after(millis(20), Event::Connect(id)),
+            None => {
+                self.held_streams.insert(id);
+                self.after(millis(20), Event::Connect(id));
+            }
+        }
+    }
+
+    /// A node passes them on as soon as it learns of a leader.
+    pub(super) fn wake_held_streams(&mut self) {
+        for id in self.held_streams.clone() {
+            let has_leader = |it: &Stream| {
+                let leader = self.nodes[it.dialled].known_leader(it.dialled);
+                leader.is_some_and(|leader| self.nodes[leader].leading_term().is_some())
+            };
+            if self.streams.get(&id).is_some_and(has_leader) {
+                self.held_streams.remove(&id);
+                let delay = self.one_way();
+                self.after(delay, Event::Connect(id));
+            }
         }
     }
 
@@ -204,7 +225,8 @@ impl World {
 
     fn delay(&mut self, id: u64) -> Duration {
         let stream = &self.streams[&id];
-        let hops = if stream.leader.is_some_and(|leader| leader != stream.dialled) { 2 } else { 1 };
-        self.one_way() * hops
+        let is_relayed = stream.leader.is_some_and(|leader| leader != stream.dialled);
+        let round_trip = stream.pod.map_or(self.round_trip, |pod| self.pods[pod].round_trip);
+        self.half_of(round_trip + if is_relayed { self.round_trip } else { Duration::ZERO })
     }
 }

@@ -1,26 +1,22 @@
 //! Callers that use a pool as the SDK's `run` does, and the vendor that counts their calls.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    task::{Poll, Waker},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use fleetcap_agent::pool::{self, Place, Pool, Refusal, Ticket};
+use fleetcap_agent::{
+    admission::{Admission, Source, Step, Tickets},
+    pool::{Refusal, Waits},
+};
 use fleetcap_proto::{LeaseId, Moment, SlotName};
 
-use super::{Event, Part, PodEvent, World, millis, pod::CANCEL_LINGER, promise::parts_of, trace};
+use super::{Event, PodEvent, Scope, World, millis, pod::CANCEL_LINGER, promise::scopes_of, trace};
 use crate::arrivals::{CallLength, exponential};
-
-const BORROW_WAIT: Duration = millis(50);
 
 /// Poisson arrivals that go on until they are replaced.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     pub erlangs: f64,
     pub length: CallLength,
-    pub patience: Patience,
+    pub wait: Wait,
 }
 
 /// Each call of a load names one of these classes and one of these keys, at random.
@@ -35,7 +31,7 @@ impl Names {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Patience {
+pub enum Wait {
     Try,
     Borrow,
     Queue { limit: usize, max_wait: Duration },
@@ -54,11 +50,24 @@ pub struct Outcomes {
     pub work: Duration,
 }
 
+/// What became of one call.
+pub struct Fate {
+    pub pod: usize,
+    pub offered_at: Moment,
+    pub class: Arc<str>,
+    pub length: Duration,
+    pub waited: Duration,
+    pub admitted: bool,
+    pub may_queue: bool,
+}
+
 pub struct Call {
     pub limit: usize,
     pub lease: LeaseId,
-    pub pool: Arc<Pool>,
-    pub ticket: Ticket,
+    pub began: Moment,
+    pub name: SlotName,
+    source: Source,
+    tickets: Tickets,
     pub at_vendor: bool,
     /// Its pod was frozen during it, and so may not have cancelled it in time.
     pub frozen: bool,
@@ -66,23 +75,41 @@ pub struct Call {
 }
 
 pub struct Waiter {
+    offer: Offer,
+    admission: Admission<Source>,
+    /// By its pod's clock.
+    wake_at: Moment,
+}
+
+/// A call that has yet to be admitted.
+struct Offer {
+    at: Moment,
     limit: usize,
-    pool: Arc<Pool>,
-    place: Place,
+    name: SlotName,
     duration: Duration,
-    patience: pool::Patience,
+    wait: Wait,
+}
+
+impl Call {
+    pub fn is_lost(&self, now: Moment) -> bool {
+        self.source.is_lost(self.tickets.call_id(), &now)
+    }
 }
 
 impl Load {
     /// Calls of 200 ms that borrow on a miss.
     pub fn steady(erlangs: f64) -> Self {
-        Self { erlangs, length: CallLength::Fixed(millis(200)), patience: Patience::Borrow }
+        Self { erlangs, length: CallLength::Fixed(millis(200)), wait: Wait::Borrow }
     }
 }
 
 impl Outcomes {
     pub fn refusals(&self) -> u64 {
         self.refused.values().sum()
+    }
+
+    pub fn refusals_for(&self, reason: Refusal) -> u64 {
+        self.refused.get(&reason).copied().unwrap_or(0)
     }
 }
 
@@ -101,11 +128,8 @@ impl World {
         self.schedule_arrival(pod, limit, id, load);
     }
 
-    pub fn offer_at(&mut self, at: Moment, pod: usize, limit: usize, duration: Duration, patience: Patience) {
-        self.at(
-            at,
-            Event::Pod(pod, PodEvent::Offer { limit, name: SlotName::default(), duration, patience }),
-        );
+    pub fn offer_at(&mut self, at: Moment, pod: usize, limit: usize, duration: Duration, wait: Wait) {
+        self.at(at, Event::Pod(pod, PodEvent::Offer { limit, name: SlotName::default(), duration, wait }));
     }
 
     /// Makes some calls at once on the first limit, in a class and for a key.
@@ -115,16 +139,32 @@ impl World {
         (class, key): (&str, &str),
         calls: u32,
         duration: Duration,
-        patience: Patience,
+        wait: Wait,
     ) {
         for name in std::iter::repeat_n(SlotName::unchecked(class, key), calls as usize) {
-            self.at(self.now, Event::Pod(pod, PodEvent::Offer { limit: 0, name, duration, patience }));
+            self.offer_named(pod, name, duration, wait);
         }
     }
 
+    /// Makes a call now, on the first limit.
+    pub fn offer_named(&mut self, pod: usize, name: SlotName, duration: Duration, wait: Wait) {
+        self.offer_on(pod, 0, name, duration, wait);
+    }
+
+    pub(super) fn offer_on(
+        &mut self,
+        pod: usize,
+        limit: usize,
+        name: SlotName,
+        duration: Duration,
+        wait: Wait,
+    ) {
+        self.at(self.now, Event::Pod(pod, PodEvent::Offer { limit, name, duration, wait }));
+    }
+
     /// Makes some calls at once.
-    pub fn offer(&mut self, pod: usize, limit: usize, calls: u32, duration: Duration, patience: Patience) {
-        (0..calls).for_each(|_| self.offer_at(self.now, pod, limit, duration, patience));
+    pub fn offer(&mut self, pod: usize, limit: usize, calls: u32, duration: Duration, wait: Wait) {
+        (0..calls).for_each(|_| self.offer_at(self.now, pod, limit, duration, wait));
     }
 
     /// As the vendor counts them.
@@ -133,8 +173,8 @@ impl World {
     }
 
     /// Likewise, on the first limit.
-    pub fn in_flight_of(&self, part: Part<&str>) -> u32 {
-        self.checker.limits[0].by_part.get(&part.map(Arc::from)).copied().unwrap_or(0)
+    pub fn in_flight_of(&self, scope: Scope<&str>) -> u32 {
+        self.checker.limits[0].by_scope.get(&scope.map(Arc::from)).copied().unwrap_or(0)
     }
 
     pub fn reset_outcomes(&mut self) {
@@ -147,7 +187,7 @@ impl World {
             let duration = load.length.draw(&mut self.random);
             let [class, key] = [names.classes, names.keys]
                 .map(|names| if let [only] = names { only } else { names[self.random.usize(..names.len())] });
-            self.call(pod, limit, &SlotName::unchecked(class, key), duration, load.patience);
+            self.call(pod, limit, &SlotName::unchecked(class, key), duration, load.wait);
             self.schedule_arrival(pod, limit, id, load);
         }
     }
@@ -158,80 +198,61 @@ impl World {
         limit: usize,
         name: &SlotName,
         duration: Duration,
-        patience: Patience,
+        wait: Wait,
     ) {
         let pod = &mut self.pods[index];
         let (now, bulkhead) = (pod.clock.read(self.now), &mut pod.bulkheads[limit]);
-        let pool = bulkhead.pool.gate().pool(name);
-        let patience = match patience {
-            Patience::Try => pool::Patience::default(),
-            Patience::Borrow => pool::Patience { borrow_wait: BORROW_WAIT, ..Default::default() },
-            Patience::Queue { limit, max_wait } => {
-                pool::Patience { borrow_wait: BORROW_WAIT, queue_limit: limit, max_wait }
+        let source =
+            Source::Leased { pool: bulkhead.pool.group.pool(name), local_cap: bulkhead.local_cap.clone() };
+        let offer = Offer { at: self.now, limit, name: name.clone(), duration, wait };
+        if let Some(tickets) = source.take_idle(&now) {
+            bulkhead.outcomes.local += 1;
+            return self.begin_call(index, offer, source, tickets);
+        }
+        let waits = match wait {
+            Wait::Try => {
+                let outcome = source.try_acquire(now);
+                return self.conclude(index, offer, source, outcome);
             }
+            Wait::Borrow => Waits::default(),
+            Wait::Queue { limit, max_wait } => Waits { borrow_wait: None, queue_limit: limit, max_wait },
         };
-        let refusal = match pool.try_acquire(&now) {
-            Ok(ticket) => {
-                bulkhead.outcomes.local += 1;
-                return self.begin_call(index, limit, pool, ticket, duration);
-            }
-            Err(Refusal::Full) if pool.gate().is_observing() => Refusal::Full,
-            Err(Refusal::Full) if patience.borrow_wait.is_zero() => pool.note_miss(now),
-            Err(Refusal::Full) => match pool.wait(now, patience) {
-                Ok(place) => {
-                    let waiter = self.new_id();
-                    self.after(place.wait, Event::Pod(index, PodEvent::GiveUp { waiter }));
-                    return drop(
-                        self.pods[index]
-                            .waiters
-                            .insert(waiter, Waiter { limit, pool, place, duration, patience }),
-                    );
-                }
-                Err(refusal) => refusal,
-            },
-            Err(refusal) => refusal,
-        };
-        self.refuse_unless_observing(index, limit, pool, duration, patience, refusal);
+        let (id, admission) = (self.new_id(), Admission::new(source, waits, Moment::NEVER));
+        self.pods[index].waiters.insert(id, Waiter { offer, admission, wake_at: Moment::NEVER });
+        self.pods[index].woken.add(id);
     }
 
     pub(super) fn poll_waiters(&mut self, index: usize) {
-        let pod = &mut self.pods[index];
-        let now = pod.clock.read(self.now);
-        let poll =
-            |(id, waiter): (&u64, &Waiter)| match waiter.pool.poll_place(&waiter.place, now, Waker::noop()) {
-                Poll::Ready(outcome) => Some((*id, outcome)),
-                Poll::Pending => None,
+        while let Some(id) = self.pods[index].woken.pop() {
+            let pod = &mut self.pods[index];
+            let Some(waiter) = pod.waiters.get_mut(&id) else { continue };
+            let outcome = match waiter.admission.poll(pod.clock.read(self.now), &pod.woken.waker(id)) {
+                Step::Admitted(tickets) => Ok(tickets),
+                Step::Refused(refusal) => Err(refusal),
+                Step::WaitUntil(until) => {
+                    if std::mem::replace(&mut waiter.wake_at, until) != until && until != Moment::NEVER {
+                        let at = pod.clock.when(until);
+                        self.at(at, Event::Pod(index, PodEvent::CallerTimer(id)));
+                    }
+                    continue;
+                }
             };
-        for (id, outcome) in pod.waiters.iter().filter_map(poll).collect::<Vec<_>>() {
-            let Waiter { limit, pool, duration, patience, .. } =
-                self.pods[index].waiters.remove(&id).unwrap();
-            match outcome {
-                Ok(ticket) => self.begin_call(index, limit, pool, ticket, duration),
-                Err(refusal) => self.refuse_unless_observing(index, limit, pool, duration, patience, refusal),
-            }
-        }
-    }
-
-    pub(super) fn give_up(&mut self, pod: usize, waiter: u64) {
-        if let Some(Waiter { limit, pool, place, duration, patience }) =
-            self.pods[pod].waiters.remove(&waiter)
-        {
-            pool.leave(&place);
-            self.refuse_unless_observing(pod, limit, pool, duration, patience, Refusal::Full);
+            let Waiter { offer, admission, .. } = pod.waiters.remove(&id).unwrap();
+            self.conclude(index, offer, admission.source().clone(), outcome);
         }
     }
 
     pub(super) fn cancel_lost_calls(&mut self, index: usize) {
         let pod = &mut self.pods[index];
         let now = pod.clock.read(self.now);
-        // If any call on a limit is lost, its oldest is.
+        // If any call on a limit is lost, its oldest is, unless an outage cap spares that.
         let oldest = |limit| pod.calls.values().find(|call| call.limit == limit && !call.cancelled);
-        if !(0..pod.bulkheads.len()).filter_map(oldest).any(|call| call.pool.is_lost(&call.ticket, &now)) {
+        if pod.outage_cap == 0 && !(0..pod.bulkheads.len()).filter_map(oldest).any(|call| call.is_lost(now)) {
             return;
         }
         let mut lost = Vec::new();
         for (id, call) in pod.calls.iter_mut().filter(|(_, call)| !call.cancelled) {
-            if call.pool.is_lost(&call.ticket, &now) {
+            if call.is_lost(now) {
                 call.cancelled = true;
                 pod.bulkheads[call.limit].outcomes.cancelled += 1;
                 lost.push(*id);
@@ -250,7 +271,7 @@ impl World {
         let Some(call) = self.pods[pod].calls.get_mut(&id).filter(|call| call.at_vendor) else { return };
         call.at_vendor = false;
         let limit = call.limit;
-        self.checker.limits[limit].note_end(call.pool.name());
+        self.checker.limits[limit].note_end(&call.name);
         self.pods[pod].bulkheads[limit].in_flight -= 1;
         trace!(self, "pod {pod} ends call {id} on limit {limit}");
         self.at(self.now, Event::Pod(pod, PodEvent::Release { call: id, cancelled: false }));
@@ -260,7 +281,7 @@ impl World {
         let pod = &mut self.pods[pod];
         if pod.calls.get(&id).is_some_and(|call| call.cancelled == cancelled) {
             let call = pod.calls.remove(&id).unwrap();
-            call.pool.release(&call.ticket, &pod.clock.read(self.now));
+            call.source.release(call.tickets, &pod.clock.read(self.now));
         }
     }
 
@@ -269,24 +290,34 @@ impl World {
         self.after(gap, Event::Pod(pod, PodEvent::Arrival { limit, load: id }));
     }
 
-    fn begin_call(&mut self, pod: usize, limit: usize, pool: Arc<Pool>, ticket: Ticket, duration: Duration) {
-        let name = pool.name().clone();
+    fn begin_call(&mut self, pod: usize, offer: Offer, source: Source, tickets: Tickets) {
+        self.note_fate(pod, &offer, true);
+        let Offer { limit, name, duration, .. } = offer;
+        let observed = source.pool().unwrap().group.observing.running_calls() > 0;
+        self.note_many("call let through by observe", observed.into());
+        let is_unleased = source.check(self.pods[pod].clock.read(self.now)).is_err();
+        self.note_many("call on an outage cap", is_unleased.into());
         self.checker.limits[limit].note_start(&name);
-        for part in parts_of(&name).skip(1) {
+        for scope in scopes_of(&name).skip(1) {
             let promise = &self.checker.limits[limit];
-            let what = if matches!(part, Part::Key(_)) { "key at its cap" } else { "class at its cap" };
-            self.note_many(what, (promise.by_part[&part] == promise.bound(&part)).into());
+            let what = if matches!(scope, Scope::Key(_)) { "key at its cap" } else { "class at its cap" };
+            self.note_many(what, (promise.by_scope[&scope] == promise.bound(&scope)).into());
         }
         let id = self.new_id();
         let bulkhead = &mut self.pods[pod].bulkheads[limit];
         bulkhead.in_flight += 1;
+        let local_cap = bulkhead.local_cap.as_ref().map_or(u32::MAX, |cap| cap.semaphore.allowed());
+        assert!(bulkhead.in_flight <= local_cap, "pod {pod} is over its local cap");
+        let is_at_local_cap = bulkhead.in_flight == local_cap;
         bulkhead.outcomes.admitted += 1;
         bulkhead.outcomes.work += duration;
         let call = Call {
             limit,
             lease: bulkhead.lease,
-            pool,
-            ticket,
+            began: self.now,
+            name: name.clone(),
+            source,
+            tickets,
             at_vendor: true,
             frozen: false,
             cancelled: false,
@@ -298,28 +329,34 @@ impl World {
             self.checker.limits[limit].in_flight
         );
         self.note("call admitted");
+        self.note_many("pod at its local cap", is_at_local_cap.into());
         self.after(duration, Event::VendorDone { pod, call: id });
     }
 
-    fn refuse_unless_observing(
-        &mut self,
-        pod: usize,
-        limit: usize,
-        pool: Arc<Pool>,
-        duration: Duration,
-        patience: pool::Patience,
-        refusal: Refusal,
-    ) {
-        let now = self.pods[pod].clock.read(self.now);
-        if let Some(ticket) =
-            pool.gate().check_lease(now).ok().and_then(|()| pool.admit_if_observing(now, patience))
-        {
-            self.note("call let through by observe");
-            return self.begin_call(pod, limit, pool, ticket, duration);
+    fn note_fate(&mut self, pod: usize, offer: &Offer, admitted: bool) {
+        if let Some(fates) = &mut self.fates {
+            let (offered_at, waited) = (offer.at, self.now.since(offer.at));
+            fates.push(Fate {
+                pod,
+                offered_at,
+                class: offer.name.class.clone(),
+                length: offer.duration,
+                waited,
+                admitted,
+                may_queue: matches!(offer.wait, Wait::Queue { .. }),
+            });
         }
-        trace!(self, "pod {pod} refuses a call on limit {limit} as {:?}: {refusal:?}", pool.name());
-        let outcomes = &mut self.pods[pod].bulkheads[limit].outcomes;
+    }
+
+    fn conclude(&mut self, pod: usize, offer: Offer, source: Source, outcome: Result<Tickets, Refusal>) {
+        let refusal = match outcome {
+            Ok(tickets) => return self.begin_call(pod, offer, source, tickets),
+            Err(refusal) => refusal,
+        };
+        self.note_fate(pod, &offer, false);
+        trace!(self, "pod {pod} refuses a call on limit {} as {:?}: {refusal:?}", offer.limit, offer.name);
+        let outcomes = &mut self.pods[pod].bulkheads[offer.limit].outcomes;
         *outcomes.refused.entry(refusal).or_default() += 1;
-        outcomes.refused_with_permit += u64::from(pool.idle() > 0);
+        outcomes.refused_with_permit += u64::from(source.pool().unwrap().semaphore.idle() > 0);
     }
 }

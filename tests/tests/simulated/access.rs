@@ -3,8 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use fleetcap_agent::pool::Refusal;
-use fleetcap_control_plane::leader::Access;
-use fleetcap_proto::internal::{ClassRecord, Classes, SetLimit};
+use fleetcap_control_plane::{
+    leader::Access,
+    state::{Class, Patch},
+};
 use fleetcap_tests::sim::{Load, Names, World, secs};
 
 use crate::{calls_of, permits_of};
@@ -41,9 +43,8 @@ fn refusals(world: &mut World, pod: usize) -> (bool, Vec<Refusal>) {
 #[test]
 fn an_agent_gets_nothing_outside_its_limits_and_classes_not_even_by_naming_no_class() {
     let mut world = World::with_cap(100);
-    let by_name =
-        ["web", "jobs"].map(|name| (name.into(), ClassRecord { share: 1, ..Default::default() })).into();
-    world.set(0, SetLimit { classes: Some(Classes { by_name }), ..Default::default() });
+    let by_name = ["web", "jobs"].map(|name| (name.into(), Class::default())).into();
+    world.set(0, Patch { classes: Some(by_name), ..Default::default() });
     let batch = Access { classes: only("jobs"), ..named("batch") };
     for (access, classes, allowed) in [
         (&batch, &["jobs"], true),
@@ -99,8 +100,9 @@ fn a_caller_has_no_more_leases_or_keys_than_its_bounds_and_others_are_unaffected
     for _ in 0..2 {
         world.run_for(secs(5));
         let state = world.committed_state();
-        let leases: Vec<_> = state.leases_after(fleetcap_proto::LeaseId(0)).map(|(_, lease)| lease).collect();
-        let keys = leases.iter().flat_map(|lease| lease.slots.values()).filter(|slot| !slot.key.is_empty());
+        let leases: Vec<_> = state.leases.all().map(|(_, lease)| lease).collect();
+        let keys =
+            leases.iter().flat_map(|lease| lease.ceilings.values()).filter(|slot| !slot.name.key.is_empty());
         assert_eq!((leases.len(), keys.count()), (2, 3));
         world.crash(world.leader().unwrap(), secs(3));
     }

@@ -1,7 +1,7 @@
 //! No sequence of messages, however senseless, panics a node or an agent.
 
 use fleetcap_agent::{
-    pool::Gate,
+    pool::PoolGroup,
     protocol::{Agent, Config},
 };
 use fleetcap_control_plane::{
@@ -9,10 +9,10 @@ use fleetcap_control_plane::{
     replica::{self, Output, Replica},
 };
 use fleetcap_proto::{
-    Moment, SlotName,
+    Moment, SlotName, Version,
     internal::{
-        Change, ChangeMember, Cluster, Command, Founder, MemberRecord, OpenLease, SetCeiling, SetLimit,
-        StateImage,
+        ChangeMember, Cluster, Command, Founder, MemberRecord, OpenLease, SetCeiling, SetLimit, StateImage,
+        command::Change,
     },
     v1::*,
 };
@@ -41,11 +41,22 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
             match kind {
                 0 => {
                     let holdings = vec![Holding { lease_id, slot, permits }; b as usize % 3];
-                    ToLeader::Attach(Attach { agent_id: 1, pod: String::new(), term: 1, epoch: b, holdings })
+                    ToLeader::Attach(Attach {
+                        agent_id: 1,
+                        pod: String::new(),
+                        term: 1,
+                        epoch: b,
+                        holdings,
+                        capabilities: flag.then_some(a),
+                        sends_claims: a % 2 == 0,
+                    })
                 }
                 1 | 2 => ToLeader::Open(Open { limit: if a == 0 { "?" } else { "vendor" }.into() }),
                 3 => ToLeader::Renew(Renew {
-                    leases: vec![Renewal { lease_id, obeyed_version: a }; b as usize % 3],
+                    leases: vec![
+                        Renewal { lease_id, obeyed_version: a, ..Default::default() };
+                        b as usize % 3
+                    ],
                 }),
                 4 | 5 => {
                     let (demand, hold_seconds) = (amount, amount / a as f32);
@@ -57,11 +68,24 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         demand,
                         hold_seconds,
                         leaving: b == 4,
+                        listening: b as u32,
                         class,
                         key,
                     })
                 }
-                6..=8 => ToLeader::Borrow(Borrow { lease_id, slot, permits, queued: flag, class, key }),
+                6..=8 => {
+                    let claim = (kind > 6).then(|| Claim {
+                        queued: if flag { permits } else { 0 },
+                        borrowing: b as u32,
+                        tries: permits / 2,
+                        granted: if kind == 7 { 0 } else { permits },
+                        refused: b as u32 / 4,
+                        waited_us: vec![a; b as usize % 20],
+                        time_left_ms: permits,
+                        most: flag.then_some(b as u32),
+                    });
+                    ToLeader::Borrow(Borrow { lease_id, slot, permits, queued: flag, class, key, claim })
+                }
                 9 | 10 => ToLeader::Return(Return {
                     lease_id,
                     slot,
@@ -87,6 +111,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
 fn to_agent() -> impl Strategy<Value = ToAgent> {
     (0..12, 0..3u64, number(), number(), any::<bool>()).prop_map(|(kind, lease_id, a, b, flag)| {
         let (limit, permits, keep_idle) = ("vendor".to_owned(), a as u32, flag.then_some(b as u32));
+        let reuse = (a % 2 == 1).then_some(b as u32);
         let (lease_ttl_ms, grace_ms) = (permits.saturating_mul(500), b as u32);
         let terms = LeaseTerms {
             lease_id,
@@ -96,33 +121,48 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
             hold: flag,
             deleted: b == 5,
             observe: b == 4,
+            has_unheard: b == 2,
         };
         match kind {
             0 => ToAgent::Hello(Hello {
                 cluster_id: u64::from(b == 0),
                 term: a,
                 leader_address: String::new(),
+                takes_claims: flag,
             }),
-            1 | 2 => ToAgent::Opened(Opened { limit, terms: (b != 1).then_some(terms) }),
+            1 | 2 => ToAgent::Opened(Opened {
+                limit,
+                terms: (b != 1).then_some(terms),
+                permits_are_scarce: b == 2,
+            }),
             3 => ToAgent::OpenRefused(OpenRefused {
                 limit,
                 unknown_limit: flag,
                 unauthorized: permits % 2 == 1,
                 detail: String::new(),
             }),
-            4 => ToAgent::Renewed(Renewed { leases: vec![terms] }),
+            4 => ToAgent::Renewed(Renewed { leases: vec![terms], fleet_size: 1 }),
             5 => ToAgent::RenewNow(RenewNow {}),
             6 => ToAgent::Expired(Expired { lease_id, forced: flag }),
-            7 | 8 => ToAgent::Grant(Grant { lease_id, slot: 0, permits, keep_idle }),
-            9 => ToAgent::Recall(Recall { lease_id, slot: 0, permits, drain: flag }),
+            7 | 8 => ToAgent::Grant(Grant { lease_id, slot: 0, permits, keep_idle, reuse }),
+            9 => ToAgent::Recall(Recall {
+                lease_id,
+                slot: 0,
+                permits,
+                drain: flag,
+                last: b > 3,
+                wanted: b as u32,
+            }),
             10 => ToAgent::Saturated(Saturated {
                 lease_id,
                 slot: 0,
                 quiet_ms: permits,
                 unknown_class: flag,
                 unauthorized: permits % 2 == 1,
+                refused: reuse,
+                cap: b as i32,
             }),
-            _ => ToAgent::Advice(Advice { lease_id, slot: 0, keep_idle }),
+            _ => ToAgent::Advice(Advice { lease_id, slot: 0, keep_idle, reuse }),
         }
     })
 }
@@ -133,7 +173,7 @@ proptest! {
     #[test]
     fn a_senseless_agent_takes_nothing_from_an_honest_one(steps in vec((0..2usize, to_leader(), 0..30u64), 0..120)) {
         let mut world = fleet(10, &[0.0]);
-        world.offer(0, 0, 4, secs(100), fleetcap_tests::sim::Patience::Borrow);
+        world.offer(0, 0, 4, secs(100), fleetcap_tests::sim::Wait::Borrow);
         world.run_for(millis(100));
         let leader = world.leader().unwrap();
         let mut streams = [None; 2];
@@ -171,9 +211,9 @@ proptest! {
 
     #[test]
     fn an_agent_never_admits_more_than_it_was_granted(steps in vec((to_agent(), 0..400u64, 0..3), 0..150)) {
-        let (mut now, pool) = (Moment(1), Gate::new("vendor", |_| true).pool(&SlotName::default()));
+        let (mut now, pool) = (Moment(1), PoolGroup::new("vendor", |_| true).pool(&SlotName::default()));
         let mut agent = Agent::new(now, Config { pod: String::new(), cancel_linger: millis(100), seed: 1 });
-        agent.add_limit(now, "vendor".parse().unwrap(), pool.gate().clone());
+        agent.add_limit(now, "vendor".parse().unwrap(), pool.group.clone());
         let (mut granted, mut calls) = (0, Vec::new());
         for (message, pause, callers) in steps {
             now = now + millis(pause);
@@ -185,8 +225,8 @@ proptest! {
             granted += if let ToAgent::Grant(grant) = &message { grant.permits as usize } else { 0 };
             agent.handle_message(now, message);
             calls.extend((0..callers).filter_map(|_| pool.try_acquire(&now).ok()));
-            prop_assert!(calls.len() <= granted && pool.in_flight() as usize == calls.len());
-            calls.pop_if(|_| pause % 3 == 0).map(|call| pool.release(&call, &now));
+            prop_assert!(calls.len() <= granted && pool.semaphore.in_flight() as usize == calls.len());
+            calls.pop_if(|_| pause % 3 == 0).map(|call| pool.release(call, &now));
         }
     }
 }
@@ -288,19 +328,19 @@ proptest! {
         let start = |now, disk: &SimulatedDisk| {
             let founders = (1..=3).map(|raft_id| Founder { raft_id, ..Default::default() }).collect();
             let logger = slog::Logger::root(slog::Discard, slog::o!());
-            let config = replica::Config { raft_id: 1, cluster: Cluster { id: 1, founders }, seed: 1, snapshot_every: 4, logger };
+            let config = replica::Config { raft_id: 1, cluster: Cluster { id: 1, founders }, newest_version: Version::NEWEST, seed: 1, snapshot_every: 4, logger };
             Replica::new(now, config, disk.load().unwrap())
         };
         let (mut now, mut disk, mut writing) = (Moment::ZERO, SimulatedDisk::default(), false);
         let mut replica = start(now, &disk).unwrap();
         for (forgery, turn) in steps {
             let last_index = disk.0.entries.last().map_or(disk.0.snapshot.get_metadata().index, |entry| entry.index);
-            replica.handle_peer(now, PeerInput::Message(Box::new(forgery.aimed_at(replica.term(), last_index))));
+            replica.handle_peer(now, PeerInput::Message(Box::new(forgery.aimed_at(replica.term(), last_index)), Version::NEWEST));
             // Some messages share a turn, and some arrive during a write.
             for _ in 0..turn / 2 {
                 now = now + millis(50);
                 if std::mem::take(&mut writing) {
-                    replica.handle_written(now);
+                    replica.handle_written();
                 }
                 replica.handle_timeout(now);
                 while let Some(output) = replica.poll(now) {

@@ -1,10 +1,10 @@
 //! Reservations, maximums and shares, across a fleet.
 
 use fleetcap_agent::pool::Refusal;
-use fleetcap_proto::internal::{ClassRecord, Classes, SetLimit};
+use fleetcap_control_plane::state::{self, Patch};
 use fleetcap_tests::{
     arrivals::CallLength,
-    sim::{Load, Names, Part::Class, Patience, World, millis, secs},
+    sim::{Load, Names, Scope::Class, Wait, World, millis, secs},
 };
 
 use crate::{QUEUED, idle_fleet, mean_of};
@@ -13,14 +13,14 @@ const WEB: Names = Names { classes: &["web"], keys: &[""] };
 const JOBS: Names = Names { classes: &["jobs"], keys: &[""] };
 
 /// Each is `reserved`, `lendable`, `max` and `share`.
-fn classes(web: (u32, u32, Option<u32>, u32), jobs: (u32, u32, Option<u32>, u32)) -> SetLimit {
-    let record = |(reserved, lendable, max, share)| ClassRecord { reserved, lendable, max, share };
+fn classes(web: (u32, u32, Option<u32>, u32), jobs: (u32, u32, Option<u32>, u32)) -> Patch {
+    let record = |(reserved, lendable, max, share)| state::Class { reserved, lendable, max, share };
     let by_name = [("web".into(), record(web)), ("jobs".into(), record(jobs))].into();
-    SetLimit { classes: Some(Classes { by_name }), ..Default::default() }
+    Patch { classes: Some(by_name), ..Default::default() }
 }
 
 fn flood(world: &mut World, pods: std::ops::Range<usize>, names: Names, call_ms: u64) {
-    let load = Load { erlangs: 40.0, length: CallLength::Uniform(millis(call_ms)), patience: QUEUED };
+    let load = Load { erlangs: 40.0, length: CallLength::Uniform(millis(call_ms)), wait: QUEUED };
     pods.for_each(|pod| world.add_load(pod, 0, load, names));
 }
 
@@ -38,7 +38,7 @@ fn a_class_is_refused_nothing_within_its_unlent_reservation_while_others_saturat
             let user = (0..12).min_by_key(|user| free_at[*user]).unwrap();
             world.run_for(free_at[user].since(world.now));
             let (pod, length) = (world.random.usize(4..20), millis(world.random.u64(20..300)));
-            world.offer_as(pod, ("web", ""), 1, length, Patience::Borrow);
+            world.offer_as(pod, ("web", ""), 1, length, Wait::Borrow);
             free_at[user] = world.now + length + millis(25);
         }
         world.run_for(secs(1));
@@ -58,8 +58,9 @@ fn what_was_lent_comes_back_as_the_borrowers_calls_end_and_none_is_cancelled() {
     world.expect("the unlent part", millis(50), |world| world.in_flight_of(Class("web")) == 12);
     world.expect("the borrowers' calls to end", secs(3), |world| world.in_flight_of(Class("jobs")) < 18);
     let ends = secs(1) + millis(20);
-    world.expect("the lent part", ends, |world| world.in_flight_of(Class("web")) == 24);
-    assert_eq!((world.in_flight_of(Class("jobs")), world.count("call cancelled for a lost lease")), (6, 0));
+    let calls = |world: &World| ["web", "jobs"].map(|class| world.in_flight_of(Class(class)));
+    world.expect("the lent part", ends, |world| calls(world) == [24, 6]);
+    assert_eq!(world.count("call cancelled for a lost lease"), 0);
 }
 
 #[test]
@@ -108,8 +109,8 @@ fn a_class_reaches_its_max_and_a_lower_one_is_enforced_by_draining() {
 
 #[test]
 fn an_unknown_class_is_refused_by_name_until_it_is_defined() {
-    let mut world = idle_fleet(30, SetLimit::default(), 1);
-    world.add_load(0, 0, Load { patience: QUEUED, ..Load::steady(2.0) }, WEB);
+    let mut world = idle_fleet(30, Patch::default(), 1);
+    world.add_load(0, 0, Load { wait: QUEUED, ..Load::steady(2.0) }, WEB);
     world.run_for(secs(3));
     let outcomes = &world.pods[0].bulkheads[0].outcomes;
     assert!(outcomes.admitted == 0 && outcomes.refused.keys().eq([&Refusal::UnknownClass]));

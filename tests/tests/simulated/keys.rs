@@ -1,15 +1,12 @@
 //! Tenants' caps, their fairness, and what they cost.
 
-use fleetcap_proto::{
-    LeaseId,
-    internal::{KeyCap, KeyOverrides, SetLimit},
-};
-use fleetcap_tests::sim::{Load, Names, Part::Key, Patience, World, millis, secs};
+use fleetcap_control_plane::state::Patch;
+use fleetcap_tests::sim::{Load, Names, Scope::Key, Wait, World, millis, secs};
 
 use crate::{QUEUED, idle_fleet, mean_of};
 
-fn per_key(max: u32) -> SetLimit {
-    SetLimit { per_key_max: Some(KeyCap { max: Some(max) }), ..Default::default() }
+fn per_key(max: u32) -> Patch {
+    Patch { per_key_max: Some(Some(max)), ..Default::default() }
 }
 
 fn named(keys: &'static [&'static str]) -> Names {
@@ -17,25 +14,25 @@ fn named(keys: &'static [&'static str]) -> Names {
 }
 
 fn flood(world: &mut World, pods: std::ops::Range<usize>, keys: &'static [&'static str]) {
-    pods.for_each(|pod| world.add_load(pod, 0, Load { patience: QUEUED, ..Load::steady(60.0) }, named(keys)));
+    pods.for_each(|pod| world.add_load(pod, 0, Load { wait: QUEUED, ..Load::steady(60.0) }, named(keys)));
 }
 
 /// In the log, on the leader and in the pods.
 fn traces_of_keys(world: &World) -> [usize; 3] {
-    let slots = world.committed_state().leases_after(LeaseId(0)).flat_map(|(_, lease)| lease.slots.values());
-    let pools = world.pods.iter().flat_map(|pod| pod.bulkheads[0].pool.gate().pools());
+    let slots = world.committed_state().leases.all().flat_map(|(_, lease)| lease.ceilings.values());
+    let pools = world.pods.iter().flat_map(|pod| pod.bulkheads[0].pool.group.pools());
     let on_the_leader = world.view(0).unwrap().keys() as usize;
     [
-        slots.filter(|slot| !slot.key.is_empty()).count(),
+        slots.filter(|slot| !slot.name.key.is_empty()).count(),
         on_the_leader,
-        pools.filter(|pool| pool.name().has_key()).count(),
+        pools.filter(|pool| pool.name.has_key()).count(),
     ]
 }
 
 #[test]
 fn each_key_reaches_its_own_cap_across_pods_and_a_capped_key_blocks_no_other() {
-    let key_overrides = Some(KeyOverrides { by_key: [("big".into(), 20)].into() });
-    let mut world = idle_fleet(50, SetLimit { key_overrides, ..per_key(10) }, 4);
+    let key_overrides = Some([("big".into(), 20)].into());
+    let mut world = idle_fleet(50, Patch { key_overrides, ..per_key(10) }, 4);
     flood(&mut world, 0..3, &["big", "plain"]);
     world.add_load(3, 0, Load::steady(2.0), named(&["small"]));
     world.run_for(secs(3));
@@ -44,13 +41,13 @@ fn each_key_reaches_its_own_cap_across_pods_and_a_capped_key_blocks_no_other() {
     assert!(big > 19.5 && plain > 9.5, "{big} and {plain}");
     assert_eq!(world.pods[3].bulkheads[0].outcomes.refusals(), 0);
 
-    world.offer_as(0, ("", "newcomer"), 10, secs(5), Patience::Borrow);
+    world.offer_as(0, ("", "newcomer"), 10, secs(5), Wait::Borrow);
     world.expect("a cold key's permits", millis(50), |world| world.in_flight_of(Key("newcomer")) == 10);
 }
 
 #[test]
 fn a_bulk_import_from_many_pods_gets_no_more_than_a_tenant_on_one() {
-    let mut world = idle_fleet(30, SetLimit::default(), 10);
+    let mut world = idle_fleet(30, Patch::default(), 10);
     flood(&mut world, 0..8, &["bulk"]);
     world.run_for(secs(3));
     assert_eq!(world.in_flight_of(Key("bulk")), 30);
@@ -58,7 +55,7 @@ fn a_bulk_import_from_many_pods_gets_no_more_than_a_tenant_on_one() {
     world.add_load(
         9,
         0,
-        Load { patience: Patience::Queue { limit: 10, max_wait: millis(500) }, ..Load::steady(2.0) },
+        Load { wait: Wait::Queue { limit: 10, max_wait: millis(500) }, ..Load::steady(2.0) },
         named(&["a", "b", "c"]),
     );
     world.run_for(secs(1));
@@ -70,7 +67,7 @@ fn a_bulk_import_from_many_pods_gets_no_more_than_a_tenant_on_one() {
 
 #[test]
 fn when_keys_outnumber_permits_every_one_gets_a_turn() {
-    let mut world = idle_fleet(3, SetLimit::default(), 2);
+    let mut world = idle_fleet(3, Patch::default(), 2);
     let mut unserved: Vec<_> = (0..20).map(|key| key.to_string()).collect();
     (0..20).for_each(|key| world.offer_as(key % 2, ("", &unserved[key]), 100, millis(100), QUEUED));
     world.expect("every key's turn", secs(8), |world| {
@@ -103,7 +100,7 @@ fn ten_thousand_active_keys_and_a_stream_of_passing_ones_take_bounded_room() {
     world.expect("a call for every key", secs(3), |world| world.in_flight(0) == 10_000);
     let mut most = 0;
     for key in 0..30_000 {
-        world.offer_as(key % 4, ("", &key.to_string()), 1, millis(5), Patience::Borrow);
+        world.offer_as(key % 4, ("", &key.to_string()), 1, millis(5), Wait::Borrow);
         world.run_for(millis(1));
         if key % 1_000 == 0 {
             most = traces_of_keys(&world).into_iter().fold(most, usize::max);

@@ -3,24 +3,32 @@
 mod access;
 mod arbitrary;
 mod classes;
+mod dead_pods;
+mod failover;
 mod keys;
 mod membership;
 mod observing;
 mod operating;
+mod outage_cap;
 mod picture;
 mod pooling;
 mod rules_for_agents;
 mod rules_for_leaders;
 mod scenarios;
 mod seeds;
+mod trials;
+mod upgrades;
 
-use fleetcap_proto::internal::SetLimit;
-use fleetcap_tests::sim::{Load, Patience, World, secs};
+use std::time::Duration;
 
-const QUEUED: Patience = Patience::Queue { limit: 100, max_wait: secs(60) };
+use fleetcap_control_plane::state::Patch;
+use fleetcap_tests::sim::{Load, Wait, World, secs};
+
+const FOR_GOOD: Duration = secs(1_000);
+const QUEUED: Wait = Wait::Queue { limit: 100, max_wait: secs(60) };
 
 /// A default cluster with these settings, and so many idle pods.
-fn idle_fleet(cap: u32, settings: SetLimit, pods: usize) -> World {
+fn idle_fleet(cap: u32, settings: Patch, pods: usize) -> World {
     let mut world = World::with_cap(cap);
     world.set(0, settings);
     (0..pods).for_each(|_| _ = world.add_pod());
@@ -51,6 +59,11 @@ fn fleet(cap: u32, erlangs: &[f64]) -> World {
 
 fn calls_of(world: &World, pod: usize) -> u32 {
     world.pods[pod].bulkheads[0].in_flight
+}
+
+/// Of all pods, on the first limit.
+fn refusals_in(world: &World) -> u64 {
+    world.pods.iter().map(|pod| pod.bulkheads[0].outcomes.refusals()).sum()
 }
 
 fn permits_of(world: &World, pod: usize) -> u32 {

@@ -6,7 +6,7 @@ use fleetcap_tests::sim::{Load, Setup, World, millis, secs};
 use crate::{QUEUED, calls_of, fleet};
 
 fn voters(world: &World) -> Vec<u64> {
-    world.committed_state().voters().collect()
+    world.committed_state().members.voters().collect()
 }
 
 #[test]
@@ -118,7 +118,6 @@ fn a_restored_cluster_grants_nothing_until_a_pod_that_never_heard_of_it_must_hav
     world.crash(3, millis(10));
     world.run_for(secs(1));
     assert!(
-        world.committed_state().restore_wait_ms().is_none()
-            && world.committed_state().leases_after(fleetcap_proto::LeaseId(0)).count() == 1
+        world.committed_state().restore_wait().is_none() && world.committed_state().leases.all().count() == 1
     );
 }

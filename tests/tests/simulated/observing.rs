@@ -1,15 +1,16 @@
 //! Observe mode, and the sizing that it is for.
 
-use fleetcap_proto::internal::SetLimit;
+use fleetcap_control_plane::state::Patch;
+use fleetcap_proto::words::Mode;
 use fleetcap_tests::{
     arrivals::CallLength,
-    sim::{Load, Patience, World, millis, secs},
+    sim::{Load, Wait, World, millis, secs},
 };
 
 use crate::idle_fleet;
 
-fn observe(observe: bool) -> SetLimit {
-    SetLimit { observe: Some(observe), ..Default::default() }
+fn observe(observe: bool) -> Patch {
+    Patch { mode: Some(if observe { Mode::Observe } else { Mode::Enforce }), ..Default::default() }
 }
 
 fn refusals(world: &World) -> u64 {
@@ -19,7 +20,7 @@ fn refusals(world: &World) -> u64 {
 #[test]
 fn twenty_calls_on_a_limit_of_five_all_run_at_once_and_fifteen_are_reported() {
     let mut world = idle_fleet(5, observe(true), 2);
-    world.offer(0, 0, 20, secs(5), Patience::Borrow);
+    world.offer(0, 0, 20, secs(5), Wait::Borrow);
     world.expect("every call", millis(0), |world| world.in_flight(0) == 20);
     world.run_for(millis(4_500));
     let limit = world.view(0).unwrap();
@@ -43,7 +44,7 @@ fn what_would_be_refused_is_about_what_enforcing_does_refuse() {
 #[test]
 fn enforcing_is_reported_only_once_the_excess_has_drained_and_every_pod_has_heard_or_expired() {
     let mut world = idle_fleet(5, observe(true), 2);
-    world.offer(0, 0, 20, secs(5), Patience::Borrow);
+    world.offer(0, 0, 20, secs(5), Wait::Borrow);
     world.run_for(secs(1));
     world.set(0, observe(false));
     let took = world.expect("the drain", secs(7), |world| world.view(0).unwrap().enforced());
@@ -78,7 +79,23 @@ fn advice_is_the_peak_rate_times_the_p95_with_headroom_and_warns_of_calls_that_o
     );
     assert!((75..100).contains(&advice.suggested()) && advice.warnings.is_empty(), "{advice:?}");
 
-    world.offer(0, 0, 1, secs(8), Patience::Borrow);
+    world.offer(0, 0, 1, secs(8), Wait::Borrow);
     world.run_for(secs(11));
     assert!(world.advice(0).warnings[0].contains("grace is 5s"));
+}
+
+#[test]
+fn the_wait_after_a_restore_refuses_nothing_under_observe_and_nothing_is_enforced_until_it_ends() {
+    let mode = |mode| Patch { mode: Some(mode), ..Default::default() };
+    let mut world = idle_fleet(2, mode(Mode::Observe), 1);
+    world.restore();
+    let pods = [0, world.add_pod()];
+    pods.iter().for_each(|pod| world.set_load(*pod, 0, Load::steady(5.0)));
+    world.run_for(secs(8));
+    assert!(world.committed_state().restore_wait().is_some());
+    assert_eq!((crate::refusals_in(&world), &*world.view(0).unwrap().condition), (0, "observing"));
+
+    world.set(0, mode(Mode::Enforce));
+    world.expect("enforcement", secs(10), |world| world.view(0).unwrap().enforced());
+    assert!(world.committed_state().restore_wait().is_none());
 }

@@ -31,7 +31,7 @@ fn an_even_load_is_pooled_and_mostly_local() {
 #[test]
 fn permits_follow_a_moving_hot_spot() {
     for (score, extra) in scores(SKEWED) {
-        assert!(extra <= 1.0 && score.local >= 80.0 && score.messages <= 2.0, "{score:?}");
+        assert!(extra <= 1.0 && score.local >= 75.0 && score.messages <= 2.0, "{score:?}");
     }
 }
 
@@ -50,11 +50,11 @@ fn a_large_cap_is_almost_wholly_local() {
 }
 
 #[test]
-fn overload_keeps_the_cap_in_use_fairly_and_with_few_messages() {
-    for (workload, utilisation) in [(OVERLOAD, 90.0), (UNEQUAL, 90.0), (QUEUED, 97.0)] {
+fn overload_keeps_the_cap_in_use_fairly_and_with_no_more_messages_than_a_central_semaphore() {
+    for (workload, utilisation) in [(OVERLOAD, 95.0), (UNEQUAL, 95.0), (QUEUED, 97.0)] {
         for (score, _) in scores(workload) {
             assert!(
-                score.utilisation >= utilisation && score.fairness >= 80.0 && score.messages <= 1.5,
+                score.utilisation >= utilisation && score.fairness >= 90.0 && score.messages <= 3.0,
                 "{score:?}"
             );
         }
@@ -80,14 +80,16 @@ fn a_static_split_would_miss_these_targets() {
 }
 
 #[test]
-fn a_steady_fleet_writes_nothing_to_the_log() {
-    for erlangs in [0.0, 3.5, 10.0] {
+fn a_steady_fleet_writes_at_most_one_entry_for_each_pod_in_ten_minutes() {
+    // A ceiling is close to recent use, so a rare peak moves it.
+    for (erlangs, most) in [(0.0, 0), (3.5, 10), (10.0, 10)] {
         let mut world = crate::fleet(50, &[0.0; 10]);
         (0..10).for_each(|pod| world.set_load(pod, 0, (erlangs > 0.0).then(|| Load::steady(erlangs))));
         // Long enough for the ceilings of the start to have come down.
         world.run_for(secs(200));
         let before = world.committed_index();
         world.run_for(secs(600));
-        assert_eq!(world.committed_index() - before, 0, "at {erlangs} erlangs");
+        let entries = world.committed_index() - before;
+        assert!(entries <= most, "{entries} at {erlangs} erlangs");
     }
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use fleetcap_agent::{
-    pool::{Gate, Pool, Refusal},
+    pool::{Pool, PoolGroup, Refusal},
     protocol::{Action, Agent, Config},
 };
 use fleetcap_proto::{Moment, SlotName, v1::*};
@@ -22,28 +22,32 @@ fn terms(lease_id: u64) -> LeaseTerms {
 }
 
 fn hello(term: u64) -> ToAgent {
-    ToAgent::Hello(Hello { cluster_id: 1, term, leader_address: String::new() })
+    ToAgent::Hello(Hello { cluster_id: 1, term, leader_address: String::new(), takes_claims: true })
 }
 
 impl Script {
     /// An agent that has just been granted 3 permits by the leader of term 2.
     fn new() -> Self {
         let (now, pool) =
-            (Moment::ZERO + secs(100), Gate::new("vendor", |_| true).pool(&SlotName::default()));
+            (Moment::ZERO + secs(100), PoolGroup::new("vendor", |_| true).pool(&SlotName::default()));
         let mut agent = Agent::new(now, Config { pod: "pod".into(), cancel_linger: millis(100), seed: 1 });
-        agent.add_limit(now, "vendor".parse().unwrap(), pool.gate().clone());
+        agent.add_limit(now, "vendor".parse().unwrap(), pool.group.clone());
         let mut script = Self { agent, pool, now };
         script.pass(Duration::ZERO);
         script.hear(hello(2));
         script.hear(ToAgent::Renewed(Renewed::default()));
-        script.hear(ToAgent::Opened(Opened { limit: "vendor".into(), terms: Some(terms(LEASE)) }));
+        script.hear(ToAgent::Opened(Opened {
+            limit: "vendor".into(),
+            terms: Some(terms(LEASE)),
+            ..Default::default()
+        }));
         script.grant(LEASE, 3);
         script
     }
 
     fn pass(&mut self, time: Duration) -> Vec<Action> {
         self.now = self.now + time;
-        self.agent.handle_rung(self.now, self.pool.clone());
+        self.agent.handle_notified(self.now, self.pool.clone());
         self.agent.act(self.now);
         std::iter::from_fn(|| self.agent.poll_action()).collect()
     }
@@ -79,10 +83,10 @@ fn attach(actions: &[Action]) -> &Attach {
 #[test]
 fn a_permit_in_use_is_returned_only_when_its_call_ends_and_is_reported_until_then() {
     let mut script = Script::new();
-    let calls = [(); 2].map(|()| script.pool.try_acquire(&script.now).unwrap());
-    let drain = Recall { lease_id: LEASE, slot: 0, permits: 3, drain: true };
+    let [ended, _running] = [(); 2].map(|()| script.pool.try_acquire(&script.now).unwrap());
+    let drain = Recall { lease_id: LEASE, slot: 0, permits: 3, drain: true, ..Recall::default() };
     assert_eq!(returned(&script.hear(ToAgent::Recall(drain))), 1);
-    script.pool.release(&calls[0], &script.now);
+    script.pool.release(ended, &script.now);
     assert_eq!(script.pool.try_acquire(&script.now).unwrap_err(), Refusal::Full);
     assert_eq!(returned(&script.pass(Duration::ZERO)), 1);
     assert_eq!(attach(&script.redial(2)).holdings[0].permits, 1);
@@ -102,11 +106,50 @@ fn a_late_answer_gives_only_what_is_left_since_the_renewal_was_sent() {
     assert!(script.pass(secs(2)).iter().any(|action| matches!(action, Action::Send(ToLeader::Renew(_)))));
     let sent = script.now;
     script.pass(millis(1_900));
-    script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)] }));
+    script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)], fleet_size: 1 }));
     let call = script.pool.try_acquire(&(sent + millis(9_999))).unwrap();
     assert_eq!(script.pool.try_acquire(&(sent + secs(10))).unwrap_err(), Refusal::NoLease);
-    let lost_after = |wait| script.pool.is_lost(&call, &(sent + millis(wait)));
+    let lost_after = |wait| script.pool.is_lost(call.call_id(), &(sent + millis(wait)));
     assert_eq!((lost_after(14_899), lost_after(14_900)), (false, true));
+}
+
+#[test]
+fn a_call_is_warned_its_notice_before_the_loss_but_never_while_its_lease_is_valid() {
+    let mut script = Script::new();
+    let group = script.pool.group.clone();
+    for hold in [false, true, false] {
+        script.pass(secs(2));
+        script.hear(ToAgent::Renewed(Renewed {
+            leases: vec![LeaseTerms { hold, ..terms(LEASE) }],
+            fleet_size: 1,
+        }));
+        let warnings = [0, 2, 60].map(|notice| group.guard.warn_at(secs(notice)));
+        let expected = [14_900, 12_900, 10_000].map(|after| script.now + millis(after));
+        assert_eq!(warnings, if hold { [Moment::NEVER; 3] } else { expected });
+    }
+}
+
+#[test]
+fn the_slot_of_a_class_that_does_not_exist_is_closed_once_it_is_idle() {
+    for unknown_class in [true, false] {
+        let mut script = Script::new();
+        let pool = script.pool.group.pool(&SlotName::new("web", "").unwrap());
+        pool.note_miss(script.now);
+        script.agent.handle_notified(script.now, pool);
+        let asked =
+            |action| if let Action::Send(ToLeader::Borrow(it)) = action { Some(it.slot) } else { None };
+        let slot = script.pass(Duration::ZERO).into_iter().find_map(asked).unwrap();
+        script.hear(ToAgent::Saturated(Saturated {
+            lease_id: LEASE,
+            slot,
+            unknown_class,
+            ..Default::default()
+        }));
+        for _ in 0..10 {
+            script.pass(millis(500));
+        }
+        assert_eq!(script.pool.group.pools().len(), if unknown_class { 1 } else { 2 });
+    }
 }
 
 #[test]
@@ -118,7 +161,7 @@ fn a_lease_that_an_answer_leaves_out_is_not_renewed_and_a_later_one_revives_its_
     }
     assert_eq!(script.pool.try_acquire(&script.now).unwrap_err(), Refusal::NoLease);
     script.pass(secs(2));
-    script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)] }));
+    script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)], fleet_size: 1 }));
     assert!((0..3).all(|_| script.pool.try_acquire(&script.now).is_ok()));
 }
 
@@ -127,8 +170,12 @@ fn calls_left_over_from_an_expired_lease_take_up_room_but_are_never_reported_as_
     let mut script = Script::new();
     let old_call = script.pool.try_acquire(&script.now).unwrap();
     script.hear(ToAgent::Expired(Expired { lease_id: LEASE, forced: false }));
-    assert!(script.pool.is_lost(&old_call, &script.now));
-    script.hear(ToAgent::Opened(Opened { limit: "vendor".into(), terms: Some(terms(8)) }));
+    assert!(script.pool.is_lost(old_call.call_id(), &script.now));
+    script.hear(ToAgent::Opened(Opened {
+        limit: "vendor".into(),
+        terms: Some(terms(8)),
+        ..Default::default()
+    }));
     assert_eq!(attach(&script.redial(2)).holdings, [Holding { lease_id: 8, slot: 0, permits: 0 }]);
     script.grant(8, 2);
     assert!(script.pool.try_acquire(&script.now).is_ok() && script.pool.try_acquire(&script.now).is_err());

@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use fleetcap_control_plane::fault::Fault;
-use fleetcap_proto::{LeaseId, internal::SetLimit, v1::*};
+use fleetcap_control_plane::{fault::Fault, state::Patch};
+use fleetcap_proto::{LeaseId, v1::*, words::OnOutage};
 use fleetcap_tests::sim::{Load, World, millis, secs};
 
 use crate::{calls_of, fleet};
@@ -23,7 +23,15 @@ fn greeted(world: &mut World, node: usize) -> Option<(u64, u64)> {
 fn attach_message(term: u64, epoch: u64, held: Option<(u64, u32)>) -> ToLeader {
     let holdings =
         held.map(|(lease_id, permits)| Holding { lease_id, slot: 0, permits }).into_iter().collect();
-    ToLeader::Attach(Attach { agent_id: 1, pod: "scripted".into(), term, epoch, holdings })
+    ToLeader::Attach(Attach {
+        sends_claims: false,
+        agent_id: 1,
+        pod: "scripted".into(),
+        term,
+        epoch,
+        holdings,
+        capabilities: None,
+    })
 }
 
 fn attach(world: &mut World, epoch: u64, held: Option<(u64, u32)>) -> u64 {
@@ -40,7 +48,12 @@ fn open(world: &mut World, stream: u64) -> Option<u64> {
 }
 
 fn is_renewed(world: &mut World, stream: u64, lease_id: u64) -> bool {
-    world.send_raw(stream, ToLeader::Renew(Renew { leases: vec![Renewal { lease_id, obeyed_version: 0 }] }));
+    world.send_raw(
+        stream,
+        ToLeader::Renew(Renew {
+            leases: vec![Renewal { lease_id, obeyed_version: 0, ..Default::default() }],
+        }),
+    );
     world.run_for(millis(300));
     world
         .take_raw(stream)
@@ -52,12 +65,17 @@ fn give_back(world: &mut World, stream: u64, lease_id: u64, permits: u32) {
     world.send_raw(stream, ToLeader::Return(Return { lease_id, permits, ..Default::default() }));
 }
 
+fn borrow(world: &mut World, stream: u64, lease_id: u64, permits: u32) {
+    world
+        .send_raw(stream, ToLeader::Borrow(Borrow { lease_id, permits, queued: true, ..Default::default() }));
+}
+
 fn count(world: &World) -> u32 {
     world.view(0).unwrap().granted()
 }
 
 fn exists(world: &World, lease: u64) -> bool {
-    world.committed_state().lease(LeaseId(lease)).is_some()
+    world.committed_state().leases.get(LeaseId(lease)).is_some()
 }
 
 /// A cap of 10, all granted to the scripted agent. Gives its stream and its lease too.
@@ -65,12 +83,13 @@ fn holding_all() -> (World, u64, u64) {
     let mut world = World::with_cap(10);
     let stream = attach(&mut world, 1, None);
     let lease = open(&mut world, stream).unwrap();
-    assert_eq!(count(&world), 10);
+    borrow(&mut world, stream, lease, 10);
+    world.expect("the grant", millis(20), |world| count(world) == 10);
+    world.take_raw(stream);
     (world, stream, lease)
 }
 
 fn elect_another(world: &mut World) {
-    // A leader hands over only between writes.
     world.run_for(millis(50));
     let old = world.leader().unwrap();
     world.hand_over(old);
@@ -111,6 +130,7 @@ fn a_new_leader_gives_away_nothing_that_an_unheard_lease_may_hold() {
 fn a_return_that_crosses_a_grant_leaves_both_counted() {
     let (mut world, stream, lease) = holding_all();
     world.set_cap(0, 12);
+    borrow(&mut world, stream, lease, 2);
     world.expect("a grant, which the agent has not read", secs(1), |world| count(world) == 12);
     give_back(&mut world, stream, lease, 3);
     assert!(count(&world) >= 9);
@@ -148,6 +168,11 @@ fn a_node_that_is_elected_again_has_forgotten_its_counts() {
     elect_another(&mut world);
     assert_eq!(world.take_raw(stream).pop(), Some(Err(Fault::Superseded)));
     world.crash(3 - first - world.leader().unwrap(), secs(10));
+    // Under the next leader, the lease comes to hold more than the first last knew of.
+    world.set_cap(0, 10);
+    let stream = attach(&mut world, 2, Some((lease, 2)));
+    borrow(&mut world, stream, lease, 8);
+    world.expect("the grant", millis(20), |world| count(world) == 10);
     while world.leader() != Some(first) {
         world.run_for(secs(1));
         elect_another(&mut world);
@@ -190,20 +215,24 @@ fn a_new_leader_times_expiry_from_its_own_election() {
 fn an_expiry_frees_nothing_until_it_is_applied_and_the_lease_is_never_renewed_meanwhile() {
     let (mut world, stream, lease) = holding_all();
     let pod = world.add_pod();
-    world.run_for(EXPIRY - millis(600));
+    world.run_for(secs(1));
+    world.offer(pod, 0, 10, FOR_GOOD, crate::QUEUED);
+    world.run_for(EXPIRY - millis(1_600));
     (0..3).for_each(|node| world.stall_disk(node, millis(800)));
     world.expect("the proposal", millis(500), |world| world.count("expiry") == 1);
     assert_eq!(world.view(0).unwrap().leases[0].permits(), 10);
     world.take_raw(stream);
     world.send_raw(
         stream,
-        ToLeader::Renew(Renew { leases: vec![Renewal { lease_id: lease, obeyed_version: 0 }] }),
+        ToLeader::Renew(Renew {
+            leases: vec![Renewal { lease_id: lease, obeyed_version: 0, ..Default::default() }],
+        }),
     );
     assert_eq!(world.take_raw(stream), [], "an expiry that may never commit is not announced");
     world.expect("the permits", secs(2), |world| crate::permits_of(world, pod) == 10);
     world.run_for(secs(1));
-    let answers =
-        [ToAgent::Expired(Expired { lease_id: lease, forced: false }), ToAgent::Renewed(Renewed::default())];
+    let renewed = Renewed { leases: Vec::new(), fleet_size: 2 };
+    let answers = [ToAgent::Expired(Expired { lease_id: lease, forced: false }), ToAgent::Renewed(renewed)];
     let heard = world.take_raw(stream);
     assert!(answers.into_iter().all(|answer| heard.contains(&Ok(answer))), "{heard:?}");
 }
@@ -211,7 +240,8 @@ fn an_expiry_frees_nothing_until_it_is_applied_and_the_lease_is_never_renewed_me
 #[test]
 fn a_leader_with_no_quorum_does_not_make_a_holding_pod_drop_its_permits() {
     let mut world = fleet(5, &[0.0]);
-    world.set(0, SetLimit { hold: Some(true), ..Default::default() });
+    world.offer(0, 0, 5, millis(100), crate::QUEUED);
+    world.set(0, Patch { on_outage: Some(OnOutage::Hold), ..Default::default() });
     world.run_for(secs(1));
     // The pod comes back just after its expiry was proposed, and before the leader notices that it is alone.
     world.cut_pod(0, secs(100));
@@ -237,7 +267,9 @@ fn when_the_leader_and_a_pod_die_together_the_survivors_permits_still_move() {
     world.kill_pod(2);
     world.crash(world.leader().unwrap(), FOR_GOOD);
     world.expect("an election", secs(5), |world| world.leader().is_some());
+    let survivors = crate::permits_of(&world, 0) + crate::permits_of(&world, 1);
+    assert!(crate::permits_of(&world, 1) > 5);
     world.set_load(1, 0, None);
-    world.expect("the idle pod's permits", secs(4), |world| calls_of(world, 0) == 20);
+    world.expect("the idle pod's permits", secs(4), |world| calls_of(world, 0) == survivors);
     assert!(world.view(0).unwrap().granted() > 30 && world.count("grant from spare") > 0);
 }

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use fleetcap_agent::pool::Refusal;
-use fleetcap_proto::internal::SetLimit;
-use fleetcap_tests::sim::{Load, Patience, World, millis, secs};
+use fleetcap_control_plane::state::{Change, Patch, SetLimit};
+use fleetcap_proto::words::{Mode, OnOutage};
+use fleetcap_tests::sim::{Load, Wait, World, millis, secs};
 
-use crate::{calls_of, fleet, permits_of};
+use crate::{FOR_GOOD, calls_of, fleet, permits_of};
 
 const TTL: Duration = secs(10);
 /// `(lease_ttl + grace) × 1.02`.
 const EXPIRY: Duration = millis(15_300);
-const FOR_GOOD: Duration = secs(1_000);
-const PATIENT: Patience = Patience::Queue { limit: usize::MAX, max_wait: FOR_GOOD };
+const PATIENT: Wait = Wait::Queue { limit: usize::MAX, max_wait: FOR_GOOD };
 
 fn refused(world: &World, pod: usize, refusal: Refusal) -> u64 {
-    world.pods[pod].bulkheads[0].outcomes.refused.get(&refusal).copied().unwrap_or(0)
+    world.pods[pod].bulkheads[0].outcomes.refusals_for(refusal)
 }
 
 /// Runs on past every deadline, and checks that no pod noticed anything.
@@ -45,12 +45,10 @@ fn a_killed_pods_permits_are_usable_within_the_expiry_and_a_second() {
 
 #[test]
 fn a_pod_that_joins_a_saturated_limit_has_its_share_within_a_second() {
-    for (incumbents, patience) in
-        [(1, Patience::Borrow), (9, Patience::Borrow), (1, Patience::Try), (4, PATIENT)]
-    {
+    for (incumbents, wait) in [(1, Wait::Borrow), (9, Wait::Borrow), (1, Wait::Try), (4, PATIENT)] {
         let mut world = fleet(50, &vec![100.0; incumbents]);
         let newcomer = world.add_pod();
-        world.set_load(newcomer, 0, Load { patience, ..Load::steady(100.0) });
+        world.set_load(newcomer, 0, Load { wait, ..Load::steady(100.0) });
         world.expect("a fair share", secs(1), |world| {
             calls_of(world, newcomer) >= 50 / (incumbents as u32 + 1)
         });
@@ -70,7 +68,7 @@ fn a_pod_that_exits_cleanly_has_passed_on_its_permits_just_after_its_last_call()
 #[test]
 fn one_idle_pod_of_ten_that_suddenly_wants_all_fifty_has_them_within_fifty_milliseconds() {
     let mut world = fleet(50, &[0.0; 10]);
-    world.offer(3, 0, 50, secs(1), Patience::Borrow);
+    world.offer(3, 0, 50, secs(1), Wait::Borrow);
     world.expect("all 50", millis(50), |world| calls_of(world, 3) == 50);
 }
 
@@ -78,6 +76,7 @@ fn one_idle_pod_of_ten_that_suddenly_wants_all_fifty_has_them_within_fifty_milli
 fn queued_calls_pass_one_permit_along_with_no_message_between_them() {
     let mut world = fleet(1, &[0.0]);
     world.offer(0, 0, 20, millis(50), PATIENT);
+    world.expect("the first", millis(5), |world| world.in_flight(0) == 1);
     world.run_for(millis(20 * 50) + Duration::from_micros(1));
     assert_eq!((world.pods[0].bulkheads[0].outcomes.admitted, world.in_flight(0)), (20, 0));
 }
@@ -97,7 +96,13 @@ fn raising_a_paused_limit_wakes_waiters_at_once() {
 fn without_a_quorum_pods_use_their_permits_until_the_deadline_or_for_ever_under_hold() {
     for hold in [false, true] {
         let mut world = fleet(50, &[10.0, 10.0]);
-        world.set(0, SetLimit { hold: Some(hold), ..Default::default() });
+        world.set(
+            0,
+            Patch {
+                on_outage: Some(if hold { OnOutage::Hold } else { OnOutage::Stop }),
+                ..Default::default()
+            },
+        );
         world.run_for(secs(3));
         (0..2).for_each(|node| world.crash(node, secs(60)));
         let stopped = world.run_until(secs(59), |world| refused(world, 0, Refusal::NoLease) > 0);
@@ -127,9 +132,9 @@ fn a_long_call_is_kept_by_a_healthy_pod_and_cancelled_by_a_cut_off_one_before_an
 fn a_leader_that_is_killed_frozen_isolated_or_stalled_costs_no_call_and_no_lease() {
     let stall_and_write = |world: &mut World, node, duration| {
         world.stall_disk(node, duration);
-        let name = "other".into();
-        let change = SetLimit { name, max_concurrent: Some(1), ..Default::default() };
-        world.send_change(node, fleetcap_proto::internal::Change::SetLimit(change));
+        let name = "other".parse().unwrap();
+        let change = SetLimit::new(name, Patch { max_concurrent: Some(1), ..Default::default() });
+        world.send_change(node, Change::SetLimit(change));
     };
     let faults: [fn(&mut World, usize, Duration); 5] =
         [World::crash, World::freeze_node, World::suspend_node, World::isolate, stall_and_write];
@@ -144,7 +149,7 @@ fn a_leader_that_is_killed_frozen_isolated_or_stalled_costs_no_call_and_no_lease
 }
 
 #[test]
-fn over_twenty_leader_kills_permits_move_again_within_two_seconds_at_the_median() {
+fn over_twenty_silent_deaths_of_the_leader_permits_move_again_within_two_seconds_at_the_median() {
     let mut world = fleet(50, &[3.5; 10]);
     let mut pauses: Vec<_> = std::iter::repeat_with(|| {
         world.crash(world.leader().unwrap(), secs(4));
@@ -207,15 +212,59 @@ fn five_hundred_agents_rejoin_within_seconds_of_a_long_outage_and_cause_no_elect
 }
 
 #[test]
+fn routine_renewals_share_few_quorum_rounds_and_hold_up_no_change() {
+    let mut world = fleet(1_000, &[0.0; 200]);
+    let before = world.count("heartbeat");
+    world.run_for(secs(10));
+    // Raft's own ten a second and twenty rounds, to each of two followers.
+    assert!((200..=600).contains(&(world.count("heartbeat") - before)));
+    for mode in [Mode::Observe, Mode::Enforce].repeat(10) {
+        world.run_for(millis(107));
+        world.set(0, Patch { mode: Some(mode), ..Default::default() });
+        world.expect("every pod's change", millis(15), |world| {
+            let mut observing = world.pods.iter().map(|pod| pod.bulkheads[0].pool.group.observing.is_on());
+            observing.all(|is_on| is_on == (mode == Mode::Observe))
+        });
+    }
+}
+
+#[test]
 fn an_evicted_pods_calls_end_with_its_lease_even_under_hold() {
-    use fleetcap_proto::internal::{Change, EvictLease};
     let mut world = fleet(1, &[0.0]);
-    world.set(0, SetLimit { hold: Some(true), ..Default::default() });
+    world.set(0, Patch { on_outage: Some(OnOutage::Hold), ..Default::default() });
     world.offer(0, 0, 1, FOR_GOOD, PATIENT);
     world.run_for(secs(1));
-    world.change(&Change::EvictLease(EvictLease {
-        lease_id: world.pods[0].bulkheads[0].lease.0,
-        force: false,
-    }));
+    world.change(&Change::EvictLease { lease: world.pods[0].bulkheads[0].lease, force: false });
     world.expect("the cancellation", EXPIRY + secs(1), |world| calls_of(world, 0) == 0);
+}
+
+#[test]
+fn a_call_that_is_far_longer_than_a_lease_is_kept_by_a_healthy_pod() {
+    let mut world = crate::idle_fleet(
+        1,
+        Patch { lease_ttl: Some(secs(1)), grace: Some(secs(0)), ..Default::default() },
+        1,
+    );
+    world.offer(0, 0, 1, FOR_GOOD, PATIENT);
+    world.run_for(secs(60));
+    assert_eq!((calls_of(&world, 0), world.pods[0].bulkheads[0].outcomes.cancelled), (1, 0));
+}
+
+#[test]
+fn a_limit_that_a_pod_releases_gets_its_permits_back_at_once_and_the_pod_keeps_its_stream() {
+    let mut world = fleet(10, &[0.0]);
+    world.offer(0, 0, 10, millis(100), Wait::Borrow);
+    world.run_for(secs(1));
+    let dials = world.pods[0].dials;
+    assert_eq!(world.view(0).unwrap().granted(), 10);
+    world.release_limit(0, 0);
+    world.expect("the lease's end", millis(20), |world| world.committed_state().leases.count() == 0);
+    world.run_for(secs(60));
+    assert_eq!(world.committed_state().leases.count(), 0);
+    for _ in 0..3 {
+        world.release_limit(0, 0);
+        world.resume_limit(0, 0);
+        world.run_for(millis(100));
+        assert_eq!((world.committed_state().leases.count(), world.pods[0].dials), (1, dials));
+    }
 }

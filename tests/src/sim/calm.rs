@@ -1,0 +1,119 @@
+//! What must work once a campaign's faults have healed.
+
+use std::time::Duration;
+
+use fleetcap_control_plane::state::Settings;
+use fleetcap_proto::{Capabilities, LeaseId, LimitName, SlotName, Version};
+
+use super::{
+    Scope, Wait, World, campaign::LONGEST_FAULT, millis, promise::scopes_of, secs, settings::MAX_TTL, trace,
+};
+
+/// For an election, a restore's wait, and then the expiry of a lease that was last renewed just before.
+const SETTLING: Duration = secs(12);
+/// The calls all overlap, so that none is refused for a permit that is on its way back.
+const CALL: Duration = secs(8);
+const MAX_CALLS: usize = 40;
+
+impl World {
+    /// Every call that fits the caps must be admitted, on whatever settings the campaign had drawn.
+    pub(super) fn demand_availability(&mut self) {
+        self.pods.iter_mut().flat_map(|pod| &mut pod.bulkheads).for_each(|bulkhead| bulkhead.loads.clear());
+        self.run_for(SETTLING);
+        self.expect("the end of every call", secs(30), |world| world.pods.iter().all(|it| !it.has_calls()));
+        self.run_for(secs(1));
+        trace!(self, "CALM: every call that fits must be admitted");
+        let (limit, ends) = (self.random.usize(..self.limits.len()), self.now + CALL - secs(2));
+        // An agent of the first release gives up before a search is over, and another may not know `observe`.
+        let mut pods = self.staying_pods();
+        pods.retain(|pod| self.pods[*pod].capabilities == Some(Capabilities::OURS));
+        for _ in 0..MAX_CALLS {
+            let Some(&pod) = self.random.choice(&pods).filter(|_| self.now < ends) else { break };
+            let [class, key] = [["", "web", "jobs"], ["", "k", "l"]]
+                .map(|names| if self.has_classes_and_keys { names[self.random.usize(..3)] } else { "" });
+            let name = SlotName::unchecked(class, key);
+            if self.fits(pod, limit, &name) {
+                let before = self.in_flight(limit);
+                self.offer_on(pod, limit, name, CALL, Wait::Borrow);
+                self.expect("a call that fits", millis(1_010), |world| world.in_flight(limit) > before);
+                self.note("call that fits admitted");
+            }
+        }
+    }
+
+    pub(super) fn heal(&mut self) {
+        trace!(self, "CALM");
+        self.run_for(LONGEST_FAULT);
+        self.upgrade_every_node();
+        self.demand_whole_cluster();
+        self.expect("the newest version", secs(10), |world| {
+            world.committed_state().version == Version::NEWEST
+        });
+    }
+
+    /// Every permit must become usable again, and no lease may be left without a pod, nor any trace of a key.
+    pub(super) fn demand_recovery(&mut self) {
+        let caps: Vec<_> = self.limits.iter().map(|_| self.random.u32(1..=self.scale.max_cap)).collect();
+        for (limit, &cap) in caps.iter().enumerate() {
+            let plain = Settings {
+                max_concurrent: cap,
+                lease_ttl: MAX_TTL,
+                grace: Duration::ZERO,
+                ..Default::default()
+            };
+            self.set(limit, plain.into());
+            (0..self.pods.len()).for_each(|pod| self.set_load(pod, limit, None));
+        }
+        let pods = self.staying_pods();
+        self.expect("a return to one lease for each pod", secs(30), |world| {
+            let state = world.committed_state();
+            let settled = |(limit, name): (usize, &LimitName)| {
+                let leases = pods.iter().map(|pod| world.pods[*pod].bulkheads[limit].lease);
+                let sound = |lease: &LeaseId| state.leases.get(*lease).is_some_and(|record| !record.evicted);
+                let record = state.limits.live(name).unwrap();
+                let whole = record.leases.len() == pods.len() && leases.filter(sound).count() == pods.len();
+                let no_keys = || {
+                    record
+                        .leases
+                        .iter()
+                        .flat_map(|id| state.leases.get(*id).unwrap().ceilings.values())
+                        .all(|ceiling| !ceiling.name.has_key())
+                };
+                whole && record.is_obeyed() && world.in_flight(limit) == 0 && no_keys()
+            };
+            world.limits.iter().enumerate().all(settled)
+                && pods.iter().all(|pod| world.pods[*pod].waiters.is_empty())
+                && world.pods.iter().all(|pod| !pod.leaving || !pod.is_alive())
+        });
+        self.run_for(secs(2));
+
+        for cap in pods.iter().filter_map(|pod| self.pods[*pod].bulkheads[0].local_cap.as_ref()) {
+            assert_eq!(
+                (cap.semaphore.in_flight(), cap.semaphore.waiting().all()),
+                (0, 0),
+                "room under a local cap has leaked"
+            );
+        }
+        let pod = pods[self.random.usize(..pods.len())];
+        self.pods[pod].bulkheads[0].local_cap = None;
+        for (limit, &cap) in caps.iter().enumerate() {
+            self.offer(pod, limit, cap + 1, secs(60), Wait::Queue { limit: usize::MAX, max_wait: secs(60) });
+            self.expect("the use of every permit", secs(3), |world| world.in_flight(limit) == cap);
+        }
+        self.run_for(secs(1));
+    }
+
+    fn fits(&self, pod: usize, limit: usize, name: &SlotName) -> bool {
+        let (promise, bulkhead) = (&self.checker.limits[limit], &self.pods[pod].bulkheads[limit]);
+        let Some(asked) = promise.asked() else { return false };
+        let calls = |scope: &Scope<_>| promise.by_scope.get(scope).copied().unwrap_or(0);
+        let others = asked.classes().iter().filter(|(class, _)| **class != *name.class);
+        let reserved: u32 = others
+            .map(|(class, it)| it.reserved.saturating_sub(calls(&Scope::Class(class.as_str().into()))))
+            .sum();
+        let has_room = |scope| calls(&scope) < promise.asked_bound(&scope);
+        scopes_of(name).all(has_room)
+            && promise.in_flight + reserved < promise.asked_bound(&Scope::All)
+            && bulkhead.local_cap.as_ref().is_none_or(|cap| bulkhead.in_flight < cap.semaphore.allowed())
+    }
+}
