@@ -33,7 +33,8 @@ fn acquire_and_release(criterion: &mut Criterion) {
         let fleet = Fleet::start(env!("CARGO_BIN_EXE_fleetcap-under-test"), 1).await;
         fleet.set_cap(PERMITS).await;
         let agent = fleet.embed("bench").await;
-        fleet.limit_when("permits", |limit| limit.granted() == PERMITS).await;
+        // One for each thread, which the pod then keeps.
+        drop([agent.1.acquire().await.unwrap(), agent.1.acquire().await.unwrap()]);
         (fleet, agent)
     });
     let semaphore = Arc::new(Semaphore::new(PERMITS as usize));

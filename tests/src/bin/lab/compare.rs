@@ -1,10 +1,12 @@
 //! The same seeded calls against an ideal pool, a static split, a Redis semaphore and fleetcap.
 
-use std::{path::PathBuf, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use fleetcap_tests::{
     arrivals::{Call, Workload},
-    pooling::{MAX_WAIT, QUEUE_LIMIT, SPARSE, Score, Served, WARM_UP, WORKLOADS, ideal_pool, static_split},
+    pooling::{
+        MAX_WAIT, QUEUE_LIMIT, SPARSE, Score, Served, WARM_UP, WORKLOADS, ideal_pool, static_split, wait_of,
+    },
     quantiles,
     real::{Fleet, Vendor, embed_at, node_metric},
 };
@@ -39,15 +41,15 @@ struct Costs {
     p99: Duration,
     /// Among the calls that waited on a message.
     remote_median: Duration,
-    /// Of one core, for all the coordinator's processes together.
-    cpu: f64,
+    /// Of one core: for the coordinator's leader, and for all its processes together.
+    cpu: [f64; 2],
 }
 
 pub async fn run(args: Args) {
     println!(
-        "| Workload | Limiter | Peak | Refused | Utilisation | Fairness | Local | Messages | Upkeep | Mean | p50 | p99 | Remote p50 | CPU |"
+        "| Workload | Limiter | Peak | Refused | Utilisation | Fairness | Local | Messages | Upkeep | Mean | p50 | p99 | Remote p50 | Leader's CPU | All CPU |"
     );
-    println!("|{}", "---|".repeat(14));
+    println!("|{}", "---|".repeat(15));
     let mut bars = Vec::new();
     for workload in
         WORKLOADS.iter().filter(|w| args.only.is_empty() || args.only.iter().any(|name| name == w.name))
@@ -77,11 +79,11 @@ pub async fn run(args: Args) {
 }
 
 async fn on_redis(workload: &Workload, calls: &[Call]) -> (Score, Costs) {
-    let (server, mut pods) = (RedisServer::start(), Vec::new());
+    let (server, mut pods) = (RedisServer::start().await, Vec::new());
     for _ in 0..workload.pods {
-        pods.push(server.pod(workload).await);
+        pods.push(server.pod(&server.address, workload.cap, wait_of(workload)).await);
     }
-    let messages = async || [2 * server.round_trips.load(Relaxed), 0];
+    let messages = async || [2 * server.round_trips(), 0];
     measure(
         workload,
         calls,
@@ -110,9 +112,15 @@ async fn on_fleetcap(workload: &Workload, calls: &[Call], relayed: bool) -> (Sco
             .unwrap() as u64
     };
     let messages = async || [count("permits").await, count("upkeep").await];
-    let result =
-        measure(workload, calls, &pods, &fleet.vendor, &nodes.iter().map(pid).collect::<Vec<_>>(), messages)
-            .await;
+    let result = measure(
+        workload,
+        calls,
+        &pods,
+        &fleet.vendor,
+        &[0, 1, 2].map(|step| pid(&nodes[(leader + step) % 3])),
+        messages,
+    )
+    .await;
     assert_eq!(fleet.cluster.leader().await.unwrap(), leader, "an election would have hidden messages");
     for client in clients {
         client.shutdown().await;
@@ -120,6 +128,7 @@ async fn on_fleetcap(workload: &Workload, calls: &[Call], relayed: bool) -> (Sco
     result
 }
 
+/// The first of the coordinators leads.
 async fn measure(
     workload: &Workload,
     calls: &[Call],
@@ -129,22 +138,30 @@ async fn measure(
     messages: impl AsyncFn() -> [u64; 2],
 ) -> (Score, Costs) {
     let read = async || {
-        (Instant::now(), coordinators.iter().copied().map(cpu_time).sum::<Duration>(), messages().await)
+        let cpu = [&coordinators[..1], coordinators]
+            .map(|some| some.iter().copied().map(cpu_time).sum::<Duration>());
+        (Instant::now(), cpu, messages().await)
     };
     let meters = async {
         sleep(WARM_UP).await;
         let before = read().await;
         sleep(calls[calls.len() - 1].at - WARM_UP).await;
         let after = read().await;
-        (percent(after.1 - before.1, after.0 - before.0), [0, 1].map(|kind| after.2[kind] - before.2[kind]))
+        (
+            [0, 1].map(|kind| percent(after.1[kind] - before.1[kind], after.0 - before.0)),
+            [0, 1].map(|kind| after.2[kind] - before.2[kind]),
+        )
     };
-    let (outcomes, (cpu, messages)) = tokio::join!(replay(calls, pods, vendor), meters);
+    let (outcomes, (cpu, messages)) = tokio::join!(
+        replay(calls.iter().map(|call| (call.at, call.length, pods[call.pod].clone())), vendor),
+        meters
+    );
 
     let mut served = vec![Served::default(); workload.pods];
     let (mut waits, mut remote_waits) = (Vec::new(), Vec::new());
-    for outcome in outcomes.iter().filter(|outcome| outcome.call.at >= WARM_UP) {
-        let Some(admitted) = outcome.admitted else { continue };
-        served[outcome.call.pod].add(outcome.call.length, admitted.local);
+    for (call, outcome) in calls.iter().zip(outcomes).filter(|(call, _)| call.at >= WARM_UP) {
+        let Some(admitted) = outcome else { continue };
+        served[call.pod].add(call.length, admitted.local);
         waits.push(admitted.waited);
         remote_waits.extend((!admitted.local).then_some(admitted.waited));
     }
@@ -158,8 +175,8 @@ async fn measure(
 
 fn print_row(workload: &Workload, limiter: &str, score: &Score, costs: Option<Costs>) {
     let Score { peak, refused, utilisation, fairness, local, messages, upkeep } = score;
-    let costs = costs.map_or(" | | | | | | |".into(), |Costs { mean, median, p99, remote_median, cpu }| {
-        format!("{local:.1}% | {messages:.2} | {upkeep:.2} | {mean:.1?} | {median:.1?} | {p99:.1?} | {remote_median:.1?} | {cpu:.1}%")
+    let costs = costs.map_or(" | | | | | | | |".into(), |Costs { mean, median, p99, remote_median, cpu }| {
+        format!("{local:.1}% | {messages:.2} | {upkeep:.2} | {mean:.1?} | {median:.1?} | {p99:.1?} | {remote_median:.1?} | {:.1}% | {:.1}%", cpu[0], cpu[1])
     });
     println!(
         "| {} | {limiter} | {peak} | {refused:.2}% | {utilisation:.1}% | {fairness:.0}% | {costs} |",

@@ -24,7 +24,7 @@ pub async fn run() {
     fleet
         .set(SetLimitRequest { max_concurrent: Some(2 * ACTIVE), per_key_max: Some(1), ..Default::default() })
         .await;
-    let bulkhead = fleet.embed("pod").await.1.with_queue(1, PATIENCE);
+    let bulkhead = fleet.embed("pod").await.1.with_queue(1, TIMEOUT);
     let leader = &fleet.cluster.nodes[fleet.cluster.leader().await.unwrap()];
     let mut taking = JoinSet::new();
     for handle in (0..ACTIVE).map(|key| bulkhead.clone().with_key(format!("active-{key}"))) {

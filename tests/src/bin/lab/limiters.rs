@@ -14,12 +14,13 @@ use std::{
 
 use fleetcap_sdk::Bulkhead;
 use fleetcap_tests::{
-    arrivals::Workload,
-    pooling::{MAX_WAIT, QUEUE_LIMIT},
     real::{Process, free_address, wait_for},
+    sim::Wait,
 };
-use redis::{Script, aio::MultiplexedConnection};
+use fleetcap_transport::Address;
+use redis::{IntoConnectionInfo, Script, aio::MultiplexedConnection};
 use tokio::{
+    net::TcpStream,
     sync::{Mutex, Semaphore},
     time::{Instant, sleep},
 };
@@ -62,21 +63,27 @@ const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// One node with no persistence and no replica, which is its fastest set-up.
 pub struct RedisServer {
     pub process: Process,
-    pub round_trips: Arc<AtomicU64>,
-    client: redis::Client,
+    pub address: Address,
+    round_trips: Arc<AtomicU64>,
 }
 
 #[derive(Clone)]
 pub struct RedisSemaphore {
     connection: MultiplexedConnection,
     cap: u32,
-    /// Its places, and the right to poll.
-    queue: Option<Arc<(Semaphore, Mutex<()>)>>,
+    queue: Option<Arc<Queue>>,
     round_trips: Arc<AtomicU64>,
 }
 
+struct Queue {
+    places: Semaphore,
+    /// The right to poll.
+    head: Mutex<()>,
+    max_wait: Duration,
+}
+
 impl RedisServer {
-    pub fn start() -> Self {
+    pub async fn start() -> Self {
         let address = free_address();
         let (host, port) = address.as_str().split_once(':').unwrap();
         let mut command = Process::command("redis-server".as_ref());
@@ -84,23 +91,27 @@ impl RedisServer {
             .args(["--bind", host, "--port", port, "--save", "", "--appendonly", "no"])
             .stdout(Stdio::null());
         let process = Process::spawn(&mut command).expect("redis-server must be on the PATH");
-        Self {
-            process,
-            round_trips: Arc::default(),
-            client: redis::Client::open(format!("redis://{address}")).unwrap(),
-        }
+        wait_for("Redis", async || TcpStream::connect(address.as_str()).await.ok()).await;
+        Self { process, address, round_trips: Arc::default() }
     }
 
-    /// Each pod keeps one connection open, and pipelines on it.
-    pub async fn pod(&self, workload: &Workload) -> RedisSemaphore {
+    pub fn round_trips(&self) -> u64 {
+        self.round_trips.load(Relaxed)
+    }
+
+    /// Each pod keeps one connection open, and pipelines on it. `address` is the server's, or a relay's.
+    pub async fn pod(&self, address: &Address, cap: u32, wait: Wait) -> RedisSemaphore {
         let settings = redis::io::tcp::TcpSettings::default().set_nodelay(true);
-        let client =
-            redis::Client::open(self.client.get_connection_info().clone().set_tcp_settings(settings))
-                .unwrap();
+        let server = format!("redis://{address}").into_connection_info().unwrap().set_tcp_settings(settings);
         let connection =
-            wait_for("Redis", async || client.get_multiplexed_async_connection().await.ok()).await;
-        let queue = workload.queued.then(|| Arc::new((Semaphore::new(QUEUE_LIMIT), Mutex::new(()))));
-        RedisSemaphore { connection, cap: workload.cap, queue, round_trips: self.round_trips.clone() }
+            redis::Client::open(server).unwrap().get_multiplexed_async_connection().await.unwrap();
+        let queue = match wait {
+            Wait::Queue { limit, max_wait } => {
+                Some(Queue { places: Semaphore::new(limit), head: Mutex::new(()), max_wait })
+            }
+            Wait::Try | Wait::Borrow => None,
+        };
+        RedisSemaphore { connection, cap, queue: queue.map(Arc::new), round_trips: self.round_trips.clone() }
     }
 }
 
@@ -118,8 +129,17 @@ impl Limiter for RedisSemaphore {
     type Permit = u64;
 
     async fn acquire(&self) -> Option<(u64, bool)> {
-        let Some((places, head)) = self.queue.as_deref() else { return self.try_acquire().await };
-        let (_place, deadline) = (places.try_acquire().ok()?, Instant::now() + MAX_WAIT);
+        let Some(Queue { places, head, max_wait }) = self.queue.as_deref() else {
+            return self.try_acquire().await;
+        };
+        let deadline = Instant::now() + *max_wait;
+        // With nobody ahead of it, a call need not wait for another's round trip.
+        if head.try_lock().is_ok()
+            && let Some(permit) = self.try_acquire().await
+        {
+            return Some(permit);
+        }
+        let _place = places.try_acquire().ok()?;
         let _head = head.lock().await;
         while Instant::now() < deadline {
             if let Some(permit) = self.try_acquire().await {

@@ -2,26 +2,32 @@
 //!
 //! All of them start and stop their own servers, on loopback.
 
+mod agents;
 mod chart;
 mod compare;
 mod dashboard;
-mod failover;
+mod failures;
 mod keys;
 mod limiters;
 mod policy;
 mod proxies;
 mod reactions;
+mod real_trials;
 mod replay;
 mod scale;
 mod screenshots;
 mod simulate;
+mod sizes;
+mod slow_disk;
 mod storage;
+mod trials;
+mod turnover;
 mod usage;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::Parser;
-use fleetcap_tests::real::chaos;
+use fleetcap_tests::real::{chaos, pod};
 
 #[derive(Parser)]
 enum Lab {
@@ -34,22 +40,55 @@ enum Lab {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
-    /// Kill the leader twenty times, and then together with a third of 200 pods
-    Failover,
+    /// Measure what callers see when nodes and pods fail
+    Failures {
+        /// Only those whose name has these words
+        #[arg(long, default_value = "")]
+        only: String,
+    },
     /// Write a million log entries, and watch disk and memory
     Soak,
     /// Replay the same calls against an ideal pool, a static split, Redis and fleetcap
     Compare(compare::Args),
+    /// Run random configurations in the simulator, each against a central semaphore
+    Trials(trials::Args),
+    /// Run random configurations on real nodes, each beside Redis
+    RealTrials(real_trials::Args),
+    /// Run the loads that are hardest to pool, on real nodes
+    Cases {
+        /// How long each runs
+        #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
+        duration: Duration,
+        /// Only those whose name has these words
+        #[arg(long)]
+        only: Option<String>,
+    },
     /// Time a joining pod, a leaving pod and a sudden burst
     Reactions,
-    /// Measure the leader under thousands of agents
-    Scale,
+    /// Measure the leader under thousands of agents, and through a pause, a handover and a kill
+    Scale(scale::Args),
+    /// Measure the nodes under many watchers of many limits
+    Watchers(scale::WatchArgs),
+    /// Take real nodes to each size limit
+    Sizes {
+        /// Only those whose name has these words
+        #[arg(long, default_value = "")]
+        only: String,
+    },
+    /// Run some of the agents for `scale`
+    #[command(hide = true)]
+    Agents(agents::Args),
     /// Pass a million keys through a limit that has ten thousand active ones, and watch memory
     Keys,
     /// Compare the sidecar with nginx and HAProxy
     Proxies {
         /// A release build of `fleetcap`
         program: PathBuf,
+    },
+    /// Send 20,000 calls to a distant nginx that turns its connections over and reloads
+    Turnover {
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
     },
     /// Time how far the dashboard is behind, and what twenty of them cost renewals
     Dashboard,
@@ -67,10 +106,10 @@ fn program() -> PathBuf {
 }
 
 fn main() -> ExitCode {
-    if matches!(std::env::args().nth(1).as_deref(), Some("serve" | "demo-pod")) {
-        return fleetcap::main();
+    if matches!(std::env::args().nth(1).as_deref(), Some("serve" | "agent" | "apply" | pod::SUBCOMMAND)) {
+        return pod::main_or_fleetcap();
     }
-    fleetcap::demo::raise_open_file_limit();
+    fleetcap::raise_open_file_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     match Lab::parse() {
         Lab::Simulate(args) => return simulate::run(&args),
@@ -79,13 +118,20 @@ fn main() -> ExitCode {
             print!("{report}");
             assert!(report.peak <= chaos::CAP, "the cap broke");
         }
-        Lab::Failover => runtime.block_on(failover::run()),
+        Lab::Failures { only } => runtime.block_on(failures::run(&only)),
         Lab::Soak => runtime.block_on(storage::soak()),
         Lab::Compare(args) => runtime.block_on(compare::run(args)),
+        Lab::Trials(args) => return trials::run(&args),
+        Lab::RealTrials(args) => return runtime.block_on(real_trials::run_beside_redis(args)),
+        Lab::Cases { duration, only } => return runtime.block_on(real_trials::run_cases(duration, only)),
         Lab::Reactions => runtime.block_on(reactions::run()),
-        Lab::Scale => runtime.block_on(scale::run()),
+        Lab::Scale(args) => runtime.block_on(scale::run(args)),
+        Lab::Watchers(args) => runtime.block_on(scale::watch(args)),
+        Lab::Sizes { only } => runtime.block_on(sizes::run(&only)),
+        Lab::Agents(args) => runtime.block_on(agents::run(args)),
         Lab::Keys => runtime.block_on(keys::run()),
         Lab::Proxies { program } => runtime.block_on(proxies::run(&program)),
+        Lab::Turnover { seed } => runtime.block_on(turnover::run(&program(), seed)),
         Lab::Dashboard => runtime.block_on(dashboard::measure()),
         Lab::Screenshots { dir } => runtime.block_on(screenshots::take(&dir)),
         Lab::Policy => policy::run(),

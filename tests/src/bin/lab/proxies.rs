@@ -1,42 +1,18 @@
 //! The sidecar's CPU and memory, beside nginx's and HAProxy's on the same upstream. It needs those two, and wrk.
 
-use std::{fs, path::Path, process::Stdio, time::Duration};
+use std::{path::Path, process::Stdio, time::Duration};
 
-use fleetcap_proto::Address;
-use fleetcap_tests::real::{web::*, *};
+use fleetcap_tests::real::{servers::Server, web::*, *};
+use fleetcap_transport::Address;
 use tokio::time::sleep;
 
 use crate::usage::{cpu_time, megabytes};
 
-const ROUNDS: usize = 5;
+/// Many short ones, since a shared machine's speed drifts within seconds.
+const ROUNDS: usize = 41;
 const CONNECTIONS: &str = "32";
 const STREAMS: u32 = 1_000;
 const BODY_BYTES: usize = 1_024;
-
-/// One process and no access log, as the sidecar has.
-fn nginx(dir: &Path, name: &str, http: &str) -> Process {
-    let temporary: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path {name}-{kind};"))
-        .concat();
-    let main =
-        format!("daemon off; master_process off; pid {name}.pid; events {{ worker_connections 4096; }}");
-    fs::write(
-        dir.join(name),
-        format!("{main} http {{ access_log off; keepalive_requests 100000000; {temporary} {http} }}"),
-    )
-    .unwrap();
-    Process::spawn(Process::command("nginx".as_ref()).args(["-e", "stderr", "-c", name, "-p"]).arg(dir))
-        .unwrap()
-}
-
-fn haproxy(dir: &Path, listen: &Address, upstream: &Address) -> Process {
-    let defaults = "defaults\n mode http\n timeout connect 10s\n timeout client 60s\n timeout server 60s\n http-reuse always";
-    let config = format!(
-        "global\n nbthread 1\n maxconn 4096\n{defaults}\nlisten proxy\n bind {listen}\n server upstream {upstream}\n"
-    );
-    fs::write(dir.join("haproxy"), config).unwrap();
-    Process::spawn(Process::command("haproxy".as_ref()).arg("-f").arg(dir.join("haproxy"))).unwrap()
-}
 
 /// Microseconds of the proxy's CPU for each request, and requests a second.
 async fn load(proxy: &Process, address: &Address) -> [f64; 2] {
@@ -46,7 +22,7 @@ async fn load(proxy: &Process, address: &Address) -> [f64; 2] {
         "--threads",
         "1",
         "--duration",
-        "4s",
+        "1s",
         "--connections",
         CONNECTIONS,
         &format!("http://{address}/"),
@@ -55,33 +31,27 @@ async fn load(proxy: &Process, address: &Address) -> [f64; 2] {
     assert!(!report.contains("Non-2xx") && !report.contains("Socket errors"), "{report}");
     let requests: f64 =
         report.lines().find_map(|line| line.trim().split_once(" requests in")?.0.parse().ok()).unwrap();
-    [(cpu_time(proxy.id().unwrap()) - before).as_secs_f64() * 1e6 / requests, requests / 4.0]
+    [(cpu_time(proxy.id().unwrap()) - before).as_secs_f64() * 1e6 / requests, requests]
 }
 
 /// `program` is the real `fleetcap`, since this one's own code would count as memory.
 pub async fn run(program: &Path) {
-    let (fleet, dir) = (Fleet::start(program, 1).await, tempfile::tempdir().unwrap());
+    let fleet = Fleet::start(program, 1).await;
     fleet.set_cap(2 * STREAMS).await;
-    let [upstream, at_nginx, at_haproxy] = [(); 3].map(|()| free_address());
-    let _upstream = nginx(
-        dir.path(),
-        "upstream",
-        &format!("server {{ listen {upstream}; return 200 {}; }}", "x".repeat(BODY_BYTES)),
-    );
-    let pooled =
-        format!("upstream pool {{ server {upstream}; keepalive 64; keepalive_requests 100000000; }}");
+    let keep = "keepalive_requests 100000000;";
+    let upstream =
+        Server::nginx(&format!("{keep} server {{ listen ADDRESS; return 200 {}; }}", "x".repeat(BODY_BYTES)))
+            .await;
+    let pooled = format!("{keep} upstream pool {{ server {}; keepalive 64; {keep} }}", upstream.address);
     let pass = "proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection '';";
-    let nginx = nginx(
-        dir.path(),
-        "proxy",
-        &format!("{pooled} server {{ listen {at_nginx}; location / {{ {pass} }} }}"),
-    );
-    let haproxy = haproxy(dir.path(), &at_haproxy, &upstream);
-    let sidecar = fleet.sidecar(&format!("--upstream http://{upstream}")).await;
+    let nginx =
+        Server::nginx(&format!("{pooled} server {{ listen ADDRESS; location / {{ {pass} }} }}")).await;
+    let haproxy = Server::haproxy(&format!("bind ADDRESS\n server upstream {}", upstream.address)).await;
+    let sidecar = fleet.sidecar(&format!("--upstream http://{}", upstream.address)).await;
 
     let proxies = [
-        ("nginx", &nginx, &at_nginx),
-        ("HAProxy", &haproxy, &at_haproxy),
+        ("nginx", &nginx.process, &nginx.address),
+        ("HAProxy", &haproxy.process, &haproxy.address),
         ("fleetcap", &sidecar.process, &sidecar.address),
     ];
     let mut rounds = [(); 3].map(|()| Vec::new());

@@ -57,9 +57,14 @@ async fn sudden_burst(fleet: &Fleet) {
     }
     let mut times = Vec::new();
     for (_, bulkhead) in &pods {
-        fleet
-            .limit_when("an even split", |limit| limit.leases.iter().all(|lease| lease.permits() == 5))
-            .await;
+        // So that every permit lies idle in a pod, and must be recalled.
+        let mut spread = JoinSet::new();
+        for (_, bulkhead) in pods.iter().cycle().take(50) {
+            let bulkhead = bulkhead.clone();
+            spread.spawn(async move { bulkhead.acquire().await.unwrap() });
+        }
+        drop(spread.join_all().await);
+        sleep(Duration::from_secs(3)).await;
         let began = Instant::now();
         let callers =
             std::iter::repeat_n(bulkhead.clone(), 50).map(|bulkhead| async move { bulkhead.acquire().await });

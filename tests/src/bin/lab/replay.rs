@@ -5,22 +5,10 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_tests::{
-    arrivals::Call,
-    real::{Caller, Vendor},
-};
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep_until},
-};
+use fleetcap_tests::real::{Caller, Vendor};
+use tokio::time::{Instant, sleep_until};
 
 use crate::limiters::Limiter;
-
-pub struct Outcome {
-    pub call: Call,
-    /// `None` if it was refused.
-    pub admitted: Option<Admitted>,
-}
 
 #[derive(Clone, Copy)]
 pub struct Admitted {
@@ -28,27 +16,32 @@ pub struct Admitted {
     pub local: bool,
 }
 
-pub async fn replay(calls: &[Call], pods: &[impl Limiter], vendor: &Vendor) -> Vec<Outcome> {
-    let (began, mut running) = (Instant::now(), JoinSet::new());
+/// Each call is when to make it, its length and its limiter. An outcome is `None` if the call was refused.
+pub async fn replay(
+    calls: impl Iterator<Item = (Duration, Duration, impl Limiter)>,
+    vendor: &Vendor,
+) -> Vec<Option<Admitted>> {
+    let (began, mut running, mut outcomes) = (Instant::now(), Vec::new(), Vec::new());
     let (idle_callers, vendor) = (Arc::new(Mutex::new(Vec::new())), vendor.address());
-    for &call in calls {
-        if began.elapsed() < call.at {
-            sleep_until(began + call.at).await;
+    for (at, length, limiter) in calls {
+        if began.elapsed() < at {
+            sleep_until(began + at).await;
         }
-        let (limiter, idle_callers) = (pods[call.pod].clone(), idle_callers.clone());
-        running.spawn(async move {
+        let idle_callers = idle_callers.clone();
+        running.push(tokio::spawn(async move {
             let asked = Instant::now();
-            let Some((permit, local)) = limiter.acquire().await else {
-                return Outcome { call, admitted: None };
-            };
+            let (permit, local) = limiter.acquire().await?;
             let waited = asked.elapsed();
             let mut caller =
                 idle_callers.lock().unwrap().pop().unwrap_or_else(|| Caller::new(vendor, "replay"));
-            caller.call(call.length).await.unwrap();
+            caller.call(length).await.unwrap();
             idle_callers.lock().unwrap().push(caller);
             limiter.release(permit).await;
-            Outcome { call, admitted: Some(Admitted { waited, local }) }
-        });
+            Some(Admitted { waited, local })
+        }));
     }
-    running.join_all().await
+    for call in running {
+        outcomes.push(call.await.unwrap());
+    }
+    outcomes
 }

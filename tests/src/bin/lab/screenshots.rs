@@ -54,7 +54,7 @@ pub async fn take(dir: &Path) {
     let mut crowd = Vec::new();
     for number in 0..491 {
         let (client, bulkhead) = fleet.embed(&format!("reports-7d9f8b6c5-{number}")).await;
-        let bulkhead = bulkhead.with_queue(1, PATIENCE);
+        let bulkhead = bulkhead.with_queue(1, TIMEOUT);
         for _ in 0..=number % 4 {
             crowd.push((client.clone(), bulkhead.acquire().await));
         }
