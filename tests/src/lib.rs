@@ -5,6 +5,7 @@ pub mod batches;
 pub mod pooling;
 pub mod real;
 pub mod sim;
+pub mod trials;
 
 use std::time::Duration;
 

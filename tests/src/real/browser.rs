@@ -1,15 +1,20 @@
 //! Headless Chromium, driven over WebDriver. It can reach nothing but loopback.
 
-use std::{path::Path, process::Stdio};
+use std::{
+    path::Path,
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
 use axum::body::Body;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::time::sleep;
 
 use super::{
-    Process, free_address, wait_for,
+    Process, TIMEOUT, free_address, wait_for,
     web::{read_body, web_client},
 };
 
@@ -55,7 +60,16 @@ impl Browser {
     }
 
     pub async fn until(&self, expression: &str) {
-        wait_for(expression, async || (self.evaluate(expression).await == true).then_some(())).await;
+        let began = Instant::now();
+        while self.evaluate(expression).await != true {
+            if began.elapsed() > TIMEOUT {
+                panic!(
+                    "gave up waiting for {expression} on {}",
+                    self.evaluate("document.body.innerText").await
+                );
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
     }
 
     /// A key as WebDriver names it.

@@ -25,6 +25,7 @@ const LONGEST_FAULT_MS: u64 = 7_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
     KillLeader,
+    TerminateLeader,
     KillAllNodes,
     StopLeader,
     CutLeader,
@@ -36,10 +37,11 @@ enum Fault {
     BlackholePod,
 }
 
-const FAULTS: [Fault; 10] = {
+const FAULTS: [Fault; 11] = {
     use Fault::*;
     [
         KillLeader,
+        TerminateLeader,
         KillAllNodes,
         StopLeader,
         CutLeader,
@@ -109,6 +111,13 @@ impl Chaos {
         };
         match fault {
             Fault::KillLeader => node.kill().await,
+            Fault::TerminateLeader => {
+                if let Some(mut process) = node.process.take() {
+                    // Another fault may have frozen it.
+                    [Signal::CONT, Signal::TERM].into_iter().for_each(|signal| process.signal(signal));
+                    process.wait().await.unwrap();
+                }
+            }
             Fault::KillAllNodes => self.fleet.cluster.kill().await,
             Fault::StopLeader => node.process.iter().for_each(|process| process.signal(Signal::STOP)),
             Fault::CutLeader => set_links(Mode::Cut, true),

@@ -3,9 +3,16 @@
 pub mod browser;
 pub mod chaos;
 pub mod pki;
+pub mod pod;
+mod processes;
 pub mod proxy;
+pub mod raw;
 pub mod secured;
+pub mod servers;
 pub mod sidecar;
+pub mod slow_link;
+pub mod turnover;
+mod vendor;
 pub mod web;
 
 use std::{
@@ -14,16 +21,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use fleetcap::demo::pod;
-pub use fleetcap::demo::{
-    processes::{Cluster, Node, Pod, Process, free_address},
-    vendor::{Caller, Vendor},
-};
-use fleetcap_proto::{
-    Address,
-    v1::{GetLimitRequest, Limit, SetLimitRequest, limit_service_client::LimitServiceClient},
-};
+pub use fleetcap::free_address;
+use fleetcap_proto::v1::{GetLimitRequest, Limit, SetLimitRequest, limit_service_client::LimitServiceClient};
 use fleetcap_sdk::{Bulkhead, Client};
+use fleetcap_transport::Address;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -31,9 +32,12 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
+pub use processes::{Cluster, Node, Pod, Process};
+pub use vendor::{Caller, Vendor};
+
 pub const LIMIT: &str = "vendor";
 /// Far longer than anything should take, so that it fails only what would never have happened.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A running cluster, and a vendor that counts for itself.
 pub struct Fleet {
@@ -52,7 +56,7 @@ impl Fleet {
         Self { cluster, vendor: Vendor::start().await.unwrap(), program: program.as_ref().into() }
     }
 
-    pub async fn limits(&self) -> LimitServiceClient<fleetcap_proto::Channel> {
+    pub async fn limits(&self) -> LimitServiceClient<fleetcap_transport::Channel> {
         LimitServiceClient::new(self.cluster.connect().await.unwrap())
     }
 
@@ -92,9 +96,8 @@ impl Fleet {
 
     pub fn pod_at(&self, servers: &str, name: impl ToString, workers: usize, call_ms: u64) -> Pod {
         let (name, server, vendor) = (name.to_string(), servers.into(), self.vendor.address());
-        let args =
-            pod::Args { name, server, limit: LIMIT.into(), vendor, workers, call_ms, local_limit: None };
-        Pod::start(&self.program, args).unwrap()
+        let args = pod::Args { name, server, limit: LIMIT.into(), vendor, workers, call_ms };
+        Pod::start(&self.program, pod::SUBCOMMAND, args).unwrap()
     }
 
     /// An agent inside this process, with its lease.
@@ -137,7 +140,7 @@ pub fn channel(address: &Address) -> Channel {
 }
 
 pub async fn within<T>(future: impl Future<Output = T>) -> T {
-    timeout(PATIENCE, future).await.expect("it never happened")
+    timeout(TIMEOUT, future).await.expect("it never happened")
 }
 
 pub async fn wait_for<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
@@ -146,7 +149,7 @@ pub async fn wait_for<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -
         if let Some(found) = look().await {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting for {what}");
         sleep(Duration::from_millis(5)).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use fleetcap_proto::Address;
+use fleetcap_transport::Address;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{

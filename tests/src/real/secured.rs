@@ -2,8 +2,8 @@
 
 use std::{fs, path::Path};
 
-use fleetcap_proto::{Address, Channel, CredentialSources, tls};
 use fleetcap_sdk::{Client, ClientBuilder};
+use fleetcap_transport::{Address, Channel, CredentialSources, tls};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -68,8 +68,32 @@ impl Secured {
         )
     }
 
+    /// The first node's.
+    pub async fn metrics(&self) -> String {
+        let address = &self.fleet.cluster.nodes[0].http;
+        let mut socket =
+            self.https_get("viewer", address, "/metrics", "Connection: close\r\n").await.unwrap();
+        let mut response = String::new();
+        socket.read_to_string(&mut response).await.unwrap();
+        response
+    }
+
     /// The whole response, up to the end of its head.
     pub async fn https_head(&self, who: &str, address: &Address, path: &str, header: &str) -> Option<String> {
+        let (mut socket, mut head) = (self.https_get(who, address, path, header).await?, String::new());
+        while !head.ends_with("\r\n\r\n") {
+            head.push(socket.read_u8().await.ok()?.into());
+        }
+        Some(head)
+    }
+
+    async fn https_get(
+        &self,
+        who: &str,
+        address: &Address,
+        path: &str,
+        header: &str,
+    ) -> Option<impl tls::Socket + use<>> {
         let sources = sources(&self.authority, who);
         let identity = sources.tls_cert.zip(sources.tls_key).map(|(cert, key)| tls::Identity { cert, key });
         let config =
@@ -85,11 +109,7 @@ impl Secured {
             .write_all(format!("GET {path} HTTP/1.1\r\nHost: {address}\r\n{token}{header}\r\n").as_bytes())
             .await
             .ok()?;
-        let mut head = String::new();
-        while !head.ends_with("\r\n\r\n") {
-            head.push(socket.read_u8().await.ok()?.into());
-        }
-        Some(head)
+        Some(socket)
     }
 }
 

@@ -3,10 +3,12 @@
 use std::{fs::File, path::Path};
 
 use axum::body::Body;
-use fleetcap_proto::Address;
+use fleetcap_transport::Address;
 use http::Response;
 use hyper::body::Incoming;
+use rustix::process::Signal;
 use tempfile::NamedTempFile;
+use tokio::process::Command;
 
 use super::{Fleet, LIMIT, Process, free_address, http_get, metric, wait_for, web::web_client, within};
 
@@ -20,7 +22,13 @@ pub struct Sidecar {
 impl Fleet {
     /// One route on the usual limit, once it is ready.
     pub async fn sidecar(&self, flags: &str) -> Sidecar {
-        let sidecar = Sidecar::start(&self.program, &self.cluster.servers(), flags);
+        self.sidecar_from(Process::command(&self.program), flags).await
+    }
+
+    pub async fn sidecar_from(&self, command: Command, flags: &str) -> Sidecar {
+        let address = free_address();
+        let flags = format!("--limit {LIMIT} --listen {address} {flags}");
+        let sidecar = Sidecar::spawn(command, &self.cluster.servers(), address, &flags);
         sidecar.until_probe("/readyz", 200).await;
         sidecar
     }
@@ -38,8 +46,12 @@ impl Sidecar {
     }
 
     pub fn start_at(program: &Path, servers: &str, address: Address, flags: &str) -> Self {
-        let (admin, log, mut command) =
-            (free_address(), NamedTempFile::new().unwrap(), Process::command(program));
+        Self::spawn(Process::command(program), servers, address, flags)
+    }
+
+    /// `command` ends with the program, and gets its arguments here.
+    pub fn spawn(mut command: Command, servers: &str, address: Address, flags: &str) -> Self {
+        let (admin, log) = (free_address(), NamedTempFile::new().unwrap());
         command
             .args(["agent", "--server", servers, "--admin-listen", admin.as_str()])
             .args(flags.split_whitespace());
@@ -73,6 +85,12 @@ impl Sidecar {
             metric(&http_get(&self.admin, "/metrics").await?.1, &series).filter(|it| *it == f64::from(value))
         };
         wait_for(&format!("{series} to be {value}"), read).await;
+    }
+
+    /// Waits until it has returned its permits.
+    pub async fn stop(mut self) {
+        self.process.signal(Signal::TERM);
+        assert!(within(self.process.wait()).await.unwrap().success());
     }
 
     pub fn log(&self) -> String {

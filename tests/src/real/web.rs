@@ -36,7 +36,11 @@ pub struct WebServer {
 
 impl WebServer {
     pub async fn start(routes: Router) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::start_at("127.0.0.1:0", routes).await
+    }
+
+    pub async fn start_at(address: &str, routes: Router) -> Self {
+        let listener = TcpListener::bind(address).await.unwrap();
         let (address, mut serving) = (listener.local_addr().unwrap(), JoinSet::new());
         let listener = axum::serve::ListenerExt::tap_io(listener, |socket| drop(socket.set_nodelay(true)));
         serving.spawn(async { axum::serve(listener, routes).await.unwrap() });
@@ -140,7 +144,9 @@ impl WebVendor {
     }
 }
 
-pub fn web_client() -> Client<HttpConnector, Body> {
+pub type WebClient = Client<HttpConnector, Body>;
+
+pub fn web_client() -> WebClient {
     Client::builder(TokioExecutor::new()).build_http()
 }
 

@@ -62,6 +62,7 @@ async fn the_binary_installed_from_the_packages_runs_the_demo() {
         "fleetcap-agent",
         "fleetcap-control-plane",
         "fleetcap-proto",
+        "fleetcap-transport",
         "fleetcap-sdk",
         "fleetcap-sidecar",
     ] {

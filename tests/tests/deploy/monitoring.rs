@@ -1,6 +1,6 @@
 //! The alerts and the Grafana dashboard.
 
-use fleetcap_tests::real::{web::*, *};
+use fleetcap_tests::real::{secured::Secured, web::*, *};
 use serde_json::{Value, json};
 
 use crate::{FLEETCAP, read, run};
@@ -51,7 +51,8 @@ async fn every_query_names_metrics_that_a_running_system_exports() {
     let sidecar = fleet.sidecar(&format!("--upstream {} --max-wait 60s", server.url(""))).await;
     sidecar.get("/ms/0").await;
     let exported = http_get(&fleet.cluster.nodes[0].http, "/metrics").await.unwrap().1
-        + &http_get(&sidecar.admin, "/metrics").await.unwrap().1;
+        + &http_get(&sidecar.admin, "/metrics").await.unwrap().1
+        + &Secured::start(FLEETCAP, 1).await.metrics().await;
     for file in [ALERTS, DASHBOARD].map(read) {
         let names: Vec<_> = file
             .split(|c: char| !c.is_alphanumeric() && c != '_')

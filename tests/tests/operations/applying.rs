@@ -58,13 +58,29 @@ async fn a_file_applied_twice_changes_nothing_and_nor_does_an_invalid_one() {
             ["limits.yaml:6: limits[1]", "duplicate field `max_concurrent`"],
         ),
         (changed.replace("20}", "20, \"7\": 21}"), ["limits.yaml:5:", "7"]),
-        (format!("{changed}---\nlimits: []\n"), ["limits.yaml", "document"]),
+        (format!("{changed}---\nlimits: [{{name: vendor}}]\n"), ["limits.yaml:13:", "also on line 2"]),
+        (format!("{changed}---\nlimits:\n"), ["limits.yaml", "use []"]),
+        (changed.replace("1.5s", "5M"), ["limits.yaml:8:", "write 5m"]),
+        (changed.replace("    per_key", "  \u{a0}\u{a0}per_key"), ["limits.yaml:4:", "no-break space"]),
+        (changed.replace("    per_key", "    // tenants\n    per_key"), ["limits.yaml:4:", "use #"]),
+        (changed.replace("name: vendor", "name:\u{a0}vendor"), ["limits.yaml:", "no-break space"]),
+        (
+            changed.replace("name: vendor", "name: Vendor"),
+            ["limits.yaml:2: limits[0].name: \"Vendor\" contains", ". _ -\n"],
+        ),
+        (changed.replace("51", "51 // licence"), ["limits.yaml:3:", "use #"]),
+        ("PK\x03\x04\0\0".into(), ["limits.yaml", "binary file"]),
         ("limits:\n".into(), ["limits.yaml", "use []"]),
         (String::new(), ["limits.yaml", ""]),
         ("#".repeat(9 << 20), ["limits.yaml", "larger than 8 MiB"]),
     ] {
         assert_says(&apply(&fleet, file, "--prune").await.unwrap_err(), &words);
     }
+    let huge = apply(&fleet, changed.replace("vendor", &"v".repeat(4_000_000)), "").await.unwrap_err();
+    assert!(
+        huge.len() < 1_000 && huge.contains("limits.yaml:2:") && huge.contains("4000000 bytes long"),
+        "{huge:.2000}"
+    );
     let rehearsal =
         apply(&fleet, "limits: [{name: vendor, max_concurrent: 40}]", "--prune --dry-run").await.unwrap();
     assert_says(
@@ -97,10 +113,48 @@ async fn a_file_as_people_save_it_means_the_same() {
             .replace('"', "")
             .into(),
         FILE.replace("- name: vendor", "- <<: {name: vendor, per_key_max: 3}").into(),
+        format!("---\n{}---\n# none\n", FILE.replace("  - name: inv", "---\nlimits:\n  - name: inv")).into(),
+        FILE.replace("    lease_ttl", "    on_outage: STOP\n    mode: Enforce\n    lease_ttl").into(),
         json.into(),
     ] {
         assert_eq!(apply(&fleet, saved, "--prune").await.unwrap(), UNCHANGED);
     }
+}
+
+#[tokio::test]
+async fn a_pipeline_can_tell_drift_by_the_status_and_is_warned_before_a_limit_in_use_is_pruned() {
+    let (fleet, dir) = (Fleet::start(FLEETCAP, 1).await, tempfile::tempdir().unwrap());
+    apply(&fleet, FILE, "").await.unwrap();
+    let (_pod, path) = (fleet.embed("pod").await, dir.path().join("limits.yaml"));
+    for (file, status, warnings) in
+        [(FILE, 0, 0), (&FILE.replace("50", "51"), 3, 0), ("limits: []", 3, 1), ("limits: [", 1, 0)]
+    {
+        fs::write(&path, file).unwrap();
+        let output =
+            fleet.cli(&["apply", "-f", path.to_str().unwrap(), "--prune", "--dry-run", "--exit-code"]).await;
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(
+            (output.status.code(), said.matches("warning: ").count()),
+            (Some(status), warnings),
+            "{said}"
+        );
+        assert_eq!(said.contains("vendor is not in the file, but has live pods (1)"), warnings > 0);
+    }
+}
+
+#[tokio::test]
+async fn flags_and_grpc_take_words_in_any_case_and_flags_refuse_an_ambiguous_time() {
+    let fleet = Fleet::start(FLEETCAP, 1).await;
+    cli(&fleet, "limit set vendor --max-concurrent 1 --on-outage HOLD").await.unwrap();
+    let limit = fleet
+        .set(fleetcap_proto::v1::SetLimitRequest { mode: Some("Observe".into()), ..Default::default() })
+        .await;
+    assert_eq!([limit.on_outage, limit.mode], ["hold", "observe"]);
+    for line in ["limit set vendor --grace 5M", "run --limit vendor --max-wait 1h5M"] {
+        assert_says(&cli(&fleet, line).await.unwrap_err(), &["5m for minutes"]);
+    }
+    let huge = cli(&fleet, &format!("limit get {}", "v".repeat(100_000))).await.unwrap_err();
+    assert!(huge.len() < 1_000 && huge.contains("100000 bytes long"), "{huge:.2000}");
 }
 
 #[tokio::test]
@@ -109,13 +163,13 @@ async fn what_list_prints_is_taken_back_whatever_its_names_and_however_many() {
     let many: String =
         (0..5_000).map(|n| format!("  - {{name: \"{n:050}\", max_concurrent: {n}, grace: 90s}}\n")).collect();
     apply(&fleet, format!("{FILE}{many}"), "").await.unwrap();
-    let keys = ["<<", "null", " a: #b\"\\ ", "\u{1b}[2J\n\u{85}\u{202e}é🙂"]
+    let keys = ["<<", "null", "a\u{202e}b", "\\0", " a: #b\"\\ ", "\u{1b}[2J\n\u{85}\u{202e}é🙂"]
         .map(|key| format!("--key-overrides={key}=1"));
     let set =
         ["limit", "set", "null", "--max-concurrent=1"].into_iter().chain(keys.iter().map(String::as_str));
     outcome(fleet.cli(&set.collect::<Vec<_>>()).await).unwrap();
     let listed = cli(&fleet, "limit list --output yaml").await.unwrap();
-    assert!(!listed.contains('\u{1b}'));
+    assert!(!listed.contains(['\u{1b}', '\u{202e}']));
     assert_says(&apply(&copy, &listed, "").await.unwrap(), &["5003 created"]);
     assert_eq!(cli(&copy, "limit list --output yaml").await.unwrap(), listed);
 

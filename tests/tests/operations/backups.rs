@@ -64,7 +64,7 @@ async fn nothing_is_overwritten_and_a_bad_backup_is_refused_by_its_cause() {
         (Vec::new(), "not a fleetcap backup"),
         (good[..good.len() - 1].into(), "checksum"),
         (changed(good.len() / 2, !good[good.len() / 2]), "checksum"),
-        (changed("fleetcap backup format ".len(), b'2'), "has format 2"),
+        (changed("fleetcap backup format ".len(), b'3'), "has format 3"),
     ] {
         fs::write(&file, bytes).unwrap();
         assert_says(&restore(&file, &target, &[]).await.unwrap_err(), &[cause]);
@@ -76,14 +76,18 @@ async fn nothing_is_overwritten_and_a_bad_backup_is_refused_by_its_cause() {
 }
 
 /// Each directory of fixtures was written by the release that brought its format in, and is never changed.
+/// It has a backup only if that format was new too.
 #[tokio::test]
 async fn every_released_data_directory_and_backup_opens_whole() {
     let formats: Vec<_> = fs::read_dir(FIXTURES).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert!(!formats.is_empty());
-    for (format, from_backup) in formats.iter().flat_map(|format| [(format, false), (format, true)]) {
+    assert_eq!(formats.len() as u32, fleetcap_proto::Version::NEWEST.0);
+    let backups = formats.iter().filter(|format| format.join("backup").exists()).map(|format| (format, true));
+    for (format, from_backup) in formats.iter().map(|format| (format, false)).chain(backups) {
         let cluster = Cluster::plan(FLEETCAP.as_ref(), 1).unwrap();
         if from_backup {
             restore(&format.join("backup"), &cluster.nodes[0].data_dir, &["--wait=0s"]).await.unwrap();
+            let stated = |dir: &std::path::Path| fs::read_to_string(dir.join("FORMAT")).unwrap();
+            assert_eq!(stated(&cluster.nodes[0].data_dir), stated(&format.join("data")));
         } else {
             outcome(
                 Process::command("cp".as_ref())
@@ -103,5 +107,10 @@ async fn every_released_data_directory_and_backup_opens_whole() {
             assert_eq!(cli(&fleet, command).await.unwrap(), fs::read_to_string(format.join(file)).unwrap());
         }
         assert_eq!(cli(&fleet, "lease list").await.unwrap().contains("old-pod"), !from_backup);
+        let has_capabilities = !format.ends_with("format-1") && !from_backup;
+        assert_eq!(
+            cli(&fleet, "limit list").await.unwrap().contains("outdated pods: limited-pod"),
+            has_capabilities
+        );
     }
 }

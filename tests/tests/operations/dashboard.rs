@@ -1,7 +1,7 @@
 //! The dashboard, in a real browser, over real pods.
 
 use axum::body::Body;
-use fleetcap_proto::v1::WatchLimitsRequest;
+use fleetcap_proto::v1::{Lease, WatchLimitsRequest};
 use fleetcap_tests::real::{browser::Browser, secured::*, web::*, *};
 use serde_json::json;
 
@@ -49,7 +49,12 @@ async fn the_page_follows_a_scale_out_a_dead_pod_and_a_leader_kill_and_shows_nam
         .await;
 
     pods[9].process.kill().await;
-    browser.until(&format!("all('#permits li')[3].startsWith('5 held for a silent pod, reclaimed within') && {PERMITS_ADD_UP}")).await;
+    // It may have died with a permit on its way to or from another pod.
+    let is_dead = |lease: &Lease| lease.pod == "pod-10" && lease.state == "silent";
+    let limit = fleet.limit_when("the pod to be missed", |limit| limit.leases.iter().any(is_dead)).await;
+    let held = limit.leases.iter().find(|lease| is_dead(lease)).unwrap().permits();
+    assert!(held > 0);
+    browser.until(&format!("all('#permits li')[3].startsWith('{held} held for a silent pod, reclaimed within') && {PERMITS_ADD_UP}")).await;
     browser.until("all('#events td').includes('pod-10 expired') && all('.glyph').includes('✕')").await;
 
     browser.evaluate("new MutationObserver(() => { window.wasStale ||= all('#freshness')[0].startsWith('Stale') }).observe(document.body, { childList: true, subtree: true })").await;

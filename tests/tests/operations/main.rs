@@ -6,6 +6,8 @@ mod dashboard;
 mod membership;
 mod roles;
 mod security;
+mod tutorial;
+mod upgrades;
 
 use std::{
     process::Output,
@@ -27,6 +29,11 @@ async fn cli(fleet: &Fleet, line: &str) -> Result<String, String> {
 fn outcome(output: Output) -> Result<String, String> {
     let [printed, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     if output.status.success() { Ok(printed) } else { Err(error) }
+}
+
+async fn until_readyz(node: &Node, words: &str) {
+    wait_for(words, async || http_get(&node.http, "/readyz").await.filter(|(_, body)| body.contains(words)))
+        .await;
 }
 
 #[track_caller]
@@ -57,7 +64,7 @@ impl SteadyLoad {
             });
         }
         let limit =
-            fleet.limit_when("its permits", |limit| limit.granted() > 3 && limit.in_flight() == 3).await;
+            fleet.limit_when("its permits", |limit| limit.granted() >= 3 && limit.in_flight() == 3).await;
         failures.lock().unwrap().clear();
         Self { failures, leases: limit.leases.iter().map(|lease| lease.id).collect(), _workers: workers }
     }

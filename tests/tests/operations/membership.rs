@@ -9,12 +9,7 @@ use fleetcap_proto::{
 use fleetcap_tests::real::{proxy::Proxy, secured::Secured, *};
 use rustix::process::Signal;
 
-use crate::{FLEETCAP, SteadyLoad, assert_says, cli};
-
-async fn until_readyz(node: &Node, words: &str) {
-    wait_for(words, async || http_get(&node.http, "/readyz").await.filter(|(_, body)| body.contains(words)))
-        .await;
-}
+use crate::{FLEETCAP, SteadyLoad, assert_says, cli, until_readyz};
 
 #[tokio::test]
 async fn one_node_grows_to_three_under_load_and_its_founder_then_leaves() {
@@ -152,10 +147,41 @@ async fn a_caller_is_served_if_it_speaks_any_protocol_that_the_node_does() {
     };
     assert_eq!(
         client.get_status(speaking("1-7")).await.unwrap().metadata().get(version::HEADER).unwrap(),
-        version::SPOKEN
+        version::Spoken::OURS.to_string().as_str()
     );
     assert_says(
         client.get_status(speaking("99-100")).await.unwrap_err().message(),
         &["99 to 100", "upgrade"],
     );
+}
+
+#[tokio::test]
+async fn a_grown_node_with_no_join_and_a_member_that_lost_its_disk_show_in_the_status_and_the_metrics() {
+    let mut fleet = Fleet::start(FLEETCAP, 1).await;
+    let (founder, alone) = (fleet.cluster.servers(), "fleetcap_node_stands_alone");
+    assert!(!cli(&fleet, "cluster status").await.unwrap().contains("warning"));
+    assert_eq!(node_metric(&fleet.cluster.nodes[0], alone).await, Some(0.0));
+    for name in ["2", "3"] {
+        let node = fleet.cluster.plan_node(FLEETCAP.as_ref(), name.into(), free_address());
+        node.flags = vec![format!("--join={founder}")];
+        node.start().unwrap();
+        until_readyz(node, "fleetcap cluster add").await;
+        let address = node.grpc.clone();
+        cli(&fleet, &format!("cluster add {name}={address}")).await.unwrap();
+    }
+    cli(&fleet, "cluster transfer-leader 2").await.unwrap();
+    assert_says(&cli(&fleet, "cluster status").await.unwrap(), &["node 1 would found a second cluster"]);
+    assert_eq!(node_metric(&fleet.cluster.nodes[0], alone).await, Some(1.0));
+    assert_eq!(node_metric(&fleet.cluster.nodes[1], alone).await, Some(0.0));
+
+    let wiped = &mut fleet.cluster.nodes[2];
+    wiped.kill().await;
+    fs::remove_dir_all(&wiped.data_dir).unwrap();
+    wiped.start().unwrap();
+    let lost = async || node_metric(&fleet.cluster.nodes[1], r#"fleetcap_member_reachable{node="3"}"#).await;
+    wait_for("the metric", async || lost().await.filter(|reachable| *reachable == 0.0)).await;
+    let status = cli(&fleet, "cluster status").await.unwrap();
+    let row: Vec<_> =
+        status.lines().find(|line| line.starts_with("3 ")).unwrap().split_whitespace().collect();
+    assert_eq!(row[2..5], ["follower", "no", "?"], "{status}");
 }

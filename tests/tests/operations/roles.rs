@@ -1,7 +1,8 @@
 //! Every RPC and every route, with every role, no credential and wrong ones, on the leader and through a follower.
 
-use fleetcap_proto::{Channel, v1};
+use fleetcap_proto::v1;
 use fleetcap_tests::real::{pki::Authority, secured::*, *};
+use fleetcap_transport::Channel;
 use prost::Message;
 use tonic::{Code, Request, client::Grpc};
 

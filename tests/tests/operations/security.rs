@@ -106,7 +106,7 @@ async fn the_authority_the_certificates_and_a_token_are_all_replaced_under_load(
     let [old_root, new_root] = [old, &new].map(|authority| fs::read_to_string(authority.ca_file()).unwrap());
     let until_all_nodes = async |what, roots: &str, works: bool| {
         fs::write(new.path("probe.pem"), roots).unwrap();
-        let sources = fleetcap_proto::CredentialSources {
+        let sources = fleetcap_transport::CredentialSources {
             tls_ca: Some(new.path("probe.pem").into()),
             ..Default::default()
         };
@@ -249,4 +249,19 @@ async fn a_sidecar_can_serve_tls_and_ask_its_callers_for_certificates() {
     .await;
     assert_says(&secured.https_head("sidecar", &sidecar.address, "/ms/0", "").await.unwrap(), &["200 OK"]);
     assert_eq!(secured.https_head("nobody", &sidecar.address, "/ms/0", "").await, None);
+}
+
+#[tokio::test]
+async fn the_expiry_of_the_certificate_in_use_is_a_metric_that_follows_a_renewal() {
+    let secured = Secured::start(FLEETCAP, 1).await;
+    let expiry = async |kind| {
+        metric(
+            &secured.metrics().await,
+            &format!("fleetcap_certificate_expiry_timestamp_seconds{{kind=\"{kind}\"}}"),
+        )
+    };
+    let year_2100 = Some(4_102_444_800.0);
+    assert!(expiry("node").await > year_2100 && expiry("roots").await > year_2100);
+    secured.authority.issue_until(&NODE_NAMES, 2100);
+    wait_for("the new time", async || (expiry("node").await == year_2100).then_some(())).await;
 }

@@ -144,7 +144,7 @@ async fn lowering_lets_running_calls_finish_and_raising_wakes_waiters() {
     fleet.set_cap(0).await;
     running.clear();
     fleet.limit_when("0 to be enforced", |limit| limit.enforced() && limit.granted() == 0).await;
-    let patient = bulkhead.with_queue(50, PATIENCE);
+    let patient = bulkhead.with_queue(50, TIMEOUT);
     let waiters: tokio::task::JoinSet<_> =
         std::iter::repeat_n(patient, 50).map(|bulkhead| async move { bulkhead.acquire().await }).collect();
     fleet.limit_when("the waiters", |limit| limit.waiting() == 50).await;
@@ -182,7 +182,8 @@ async fn a_node_exports_its_metrics_and_health() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(5).await;
     let (_client, bulkhead) = fleet.embed("pod").await;
-    let _calls = take(&bulkhead, 3).await;
+    let mut calls = take(&bulkhead, 5).await;
+    calls.truncate(3);
     fleet.limit_when("a report", |limit| (limit.in_flight(), limit.granted()) == (3, 5)).await;
     let node = &fleet.cluster.nodes[0];
     assert_eq!(node_metric(node, "fleetcap_raft_is_leader").await, Some(1.0));

@@ -32,8 +32,15 @@ impl RawAgent {
 
     async fn attach(node: &Node, holdings: Vec<Holding>) -> Self {
         let agent = Self::connect(node).await;
-        let attach =
-            Attach { agent_id: fastrand::u64(..), pod: "raw".into(), term: agent.term, epoch: 1, holdings };
+        let attach = Attach {
+            sends_claims: false,
+            agent_id: fastrand::u64(..),
+            pod: "raw".into(),
+            term: agent.term,
+            epoch: 1,
+            holdings,
+            capabilities: None,
+        };
         agent.send(ToLeader::Attach(attach)).await;
         agent
     }
@@ -94,7 +101,7 @@ async fn bad_settings_are_refused_by_name_and_change_nothing() {
         (SetLimitRequest { lease_ttl: odd(i64::MAX, i32::MAX), ..good() }, "lease_ttl:"),
         (SetLimitRequest { grace: odd(-1, 0), ..good() }, "grace: -1s is not allowed"),
         (SetLimitRequest { grace: odd(1, 1), ..good() }, "whole milliseconds"),
-        (SetLimitRequest { on_outage: Some("Hold".into()), ..good() }, "on_outage: \"Hold\" is unknown"),
+        (SetLimitRequest { on_outage: Some("keep".into()), ..good() }, "on_outage: \"keep\" is unknown"),
         (SetLimitRequest { clear: vec!["name".into()], ..good() }, "clear: \"name\" cannot be cleared"),
         (SetLimitRequest { clear: vec!["grace".into()], grace: seconds(1), ..good() }, "clear: \"grace\""),
         (

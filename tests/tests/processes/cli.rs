@@ -2,6 +2,7 @@
 
 use std::{fs, process::Stdio};
 
+use fleetcap_proto::v1::SetLimitRequest;
 use fleetcap_tests::real::*;
 use rustix::process::{Pid, Signal, kill_process, test_kill_process_group};
 use tokio::{
@@ -43,7 +44,7 @@ async fn one_command_shows_who_holds_a_full_limit_and_a_pods_name_stays_text() {
     );
     let (_client, bulkhead) = fleet.embed("evil\x1b[2J\n\tpod").await;
     let _calls = take(&bulkhead, 3).await;
-    let _waiter = tokio::spawn(async move { bulkhead.with_queue(1, PATIENCE).acquire().await });
+    let _waiter = tokio::spawn(async move { bulkhead.with_queue(1, TIMEOUT).acquire().await });
     fleet.limit_when("a report", |limit| (limit.in_flight(), limit.waiting()) == (3, 1)).await;
 
     for command in [["limit", "get", LIMIT], ["lease", "list", LIMIT]] {
@@ -190,4 +191,29 @@ async fn the_local_cluster_script_starts_three_nodes_and_stops_them() {
     kill_process(group, Signal::TERM).unwrap();
     within(script.wait()).await.unwrap();
     assert!(leader.is_ok() && test_kill_process_group(group).is_err(), "{leader:?}");
+}
+
+#[tokio::test]
+async fn evicting_by_pod_name_selects_all_its_runs_and_frees_their_permits_early_only_by_force() {
+    let fleet = Fleet::start(FLEETCAP, 1).await;
+    let lasting = SetLimitRequest { max_concurrent: Some(6), grace: seconds(600), ..Default::default() };
+    fleet.set(lasting).await;
+    let _other = fleet.pod_at(&fleet.cluster.servers(), "web-10", 1, 600_000);
+    for _ in 0..2 {
+        let mut dying = fleet.pod_at(&fleet.cluster.servers(), "web-1", 2, 600_000);
+        fleet.vendor_sees(&[("web-1", 2), ("web-10", 1)]).await;
+        dying.process.kill().await;
+        fleet.vendor_sees(&[("web-1", 0)]).await;
+    }
+    fleet.limit_when("one pod", |limit| limit.pods() == 1).await;
+
+    let unknown = fleet.cli(&words("lease evict --pod web")).await;
+    assert!(!unknown.status.success() && text(&unknown.stderr).contains("no lease has the pod name \"web\""));
+    assert_eq!(text(&fleet.cli(&words("lease evict --pod web-1")).await.stdout).lines().count(), 2);
+    let limit = fleet.limit().await;
+    let states: Vec<_> = limit.leases.iter().filter(|it| it.pod == "web-1").map(|it| &it.state).collect();
+    assert!(states == ["evicted"; 2] && limit.granted() >= 5, "{limit:?}");
+
+    assert!(fleet.cli(&words("lease evict --pod web-1 --force")).await.status.success());
+    assert_eq!(fleet.limit().await.leases.iter().map(|it| &it.pod).collect::<Vec<_>>(), ["web-10"]);
 }

@@ -33,7 +33,7 @@ pub async fn create_limits(fleet: &Fleet, count: usize) {
             }
         });
     }
-    timeout(3 * PATIENCE, writers.join_all()).await.unwrap();
+    timeout(3 * TIMEOUT, writers.join_all()).await.unwrap();
 }
 
 pub fn has_snapshot(node: &Node) -> bool {
@@ -208,7 +208,7 @@ async fn a_newer_or_damaged_data_directory_is_refused_and_left_untouched() {
         Some(bytes)
     };
     let cases: [(&str, Damage, &str); 9] = [
-        ("FORMAT", |_| Some(b"fleetcap data format 2\n".into()), "it has format 2"),
+        ("FORMAT", |_| Some(b"fleetcap data format 99\n".into()), "it has format 99"),
         ("FORMAT", |_| Some(b"?".into()), "damaged"),
         ("FORMAT", |_| None, "has no FORMAT file"),
         ("identity", flip, "identity fails its checksum"),

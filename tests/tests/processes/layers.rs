@@ -69,6 +69,7 @@ async fn each_reason_has_its_status_and_says_whether_a_retry_can_help() {
                 (response.status().as_u16(), header(&response, "retry-after").is_some()),
                 (status, retry)
             );
+            assert_eq!(header(&response, "x-should-retry"), (!retry).then_some("false"));
             assert_eq!(header(&response, "fleetcap-rejected"), Some(reason.as_str()));
             assert_eq!(header(&response, "content-type"), Some("application/problem+json"));
             let problem: serde_json::Value =
@@ -85,7 +86,7 @@ async fn a_client_that_leaves_ends_the_upstream_call_before_the_permit_is_reused
     fleet.set_cap(1).await;
     let builder = fleetcap_sdk::Client::builder().servers(fleet.cluster.servers());
     let bulkhead = builder.cancel_linger(Duration::from_secs(1)).build().unwrap().bulkhead(LIMIT);
-    let client = HttpLayer::new(bulkhead.with_queue(1, PATIENCE)).layer(web_client());
+    let client = HttpLayer::new(bulkhead.with_queue(1, TIMEOUT)).layer(web_client());
     let (vendor, server) = outbound().await;
     for path in ["/held", "/stream", "/held"] {
         let call = async { read_body(client.clone().oneshot(get(&server.url(path))).await.unwrap()).await };
@@ -106,7 +107,7 @@ async fn a_client_that_leaves_ends_the_upstream_call_before_the_permit_is_reused
 #[tokio::test]
 async fn by_option_an_abandoned_call_runs_on_and_keeps_its_permit() {
     let limit = FakeLimit::new(LIMIT, 3);
-    let layer = |bulkhead| HttpLayer::new(bulkhead).finish_abandoned(PATIENCE).layer(web_client());
+    let layer = |bulkhead| HttpLayer::new(bulkhead).finish_abandoned(TIMEOUT).layer(web_client());
     let (vendor, server) = outbound().await;
     tokio::select! {
         _ = layer(limit.bulkhead()).oneshot(get(&server.url("/held"))) => unreachable!(),
@@ -152,7 +153,7 @@ async fn layers_clones_and_handles_share_one_pool_and_being_ready_takes_nothing_
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(3).await;
     let (sdk, bulkhead) = fleet.embed("pod").await;
-    let ((vendor, server), patient) = (outbound().await, || sdk.bulkhead(LIMIT).with_queue(99, PATIENCE));
+    let ((vendor, server), patient) = (outbound().await, || sdk.bulkhead(LIMIT).with_queue(99, TIMEOUT));
     let (http, generic) =
         (HttpLayer::new(patient()).layer(web_client()), BulkheadLayer::new(patient()).layer(web_client()));
     let mut idle = vec![(http.clone(), generic.clone()); 100];
@@ -184,7 +185,7 @@ async fn a_class_or_a_key_comes_only_from_the_authors_function() {
             ..Default::default()
         })
         .await;
-    let bulkhead = fleet.embed("pod").await.1.with_borrow_wait(PATIENCE);
+    let bulkhead = fleet.embed("pod").await.1.with_borrow_wait(TIMEOUT);
     let by_query =
         |head: &http::request::Parts, bulkhead: Bulkhead| bulkhead.with_key(head.uri.query().unwrap_or(""));
     let (_vendor, server) = inbound(HttpLayer::new(bulkhead).select(by_query)).await;
@@ -257,7 +258,7 @@ async fn a_grpc_timeout_bounds_the_wait_and_the_call_and_is_passed_on_less_the_w
             request.headers()["grpc-timeout"].to_str().unwrap().to_owned(),
         ))),
     });
-    let service = GrpcLayer::new(limit.bulkhead().with_queue(1, PATIENCE)).layer(echo);
+    let service = GrpcLayer::new(limit.bulkhead().with_queue(1, TIMEOUT)).layer(echo);
     let call = async |path, timeout| {
         let request = Request::post(path)
             .header("content-type", "application/grpc+proto")

@@ -4,11 +4,13 @@
 
 mod api;
 mod bad_input;
+mod classes_and_keys;
 mod cli;
 mod cluster;
+mod crowds;
 mod layers;
 mod outages;
-mod parts;
+mod refusals;
 mod scaling;
 mod sdk;
 mod storage;

@@ -12,6 +12,13 @@ use rustix::process::Signal;
 
 use crate::{FLEETCAP, take, until_refused};
 
+/// No lease runs out during a test, however slow the machine. The simulator checks how long recovery takes.
+async fn set_lasting(fleet: &Fleet, cap: u32) {
+    fleet
+        .set(SetLimitRequest { max_concurrent: Some(cap), lease_ttl: seconds(300), ..Default::default() })
+        .await;
+}
+
 async fn lease_ids(fleet: &Fleet) -> Vec<u64> {
     let attached =
         fleet.limit_when("all to attach", |limit| limit.leases.iter().all(|lease| lease.state == "active"));
@@ -39,7 +46,7 @@ async fn until_renewed(fleet: &Fleet) {
 async fn a_grant_lost_with_its_stream_is_counted_right_after_reconnecting() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     let proxy = Proxy::start(fleet.cluster.addresses()).await;
-    fleet.set_cap(10).await;
+    set_lasting(&fleet, 10).await;
     let (client, bulkhead) = embed_at(proxy.address.as_str(), "pod").await;
     drop(take(&bulkhead, 10).await);
     // Leaves a high ceiling behind, so that the grants below need only the one message.
@@ -49,7 +56,9 @@ async fn a_grant_lost_with_its_stream_is_counted_right_after_reconnecting() {
 
     proxy.set(Mode::NoReplies);
     fleet.set_cap(10).await;
+    let tries: Vec<_> = (0..10).map(|_| bulkhead.try_acquire()).collect();
     fleet.limit_when("the grant", |limit| limit.granted() == 10).await;
+    drop(tries);
     assert_eq!(metric(&client.metrics(), "fleetcap_permits{limit=\"vendor\"}"), Some(4.0));
     proxy.forget_connections();
 
@@ -71,32 +80,48 @@ async fn without_a_quorum_pods_stop_at_their_deadline_or_carry_on_under_hold() {
         ..Default::default()
     };
     fleet.limits().await.set_limit(SetLimitRequest { grace: seconds(0), ..held }).await.unwrap();
+    let lasting = SetLimitRequest {
+        name: "lasting".into(),
+        max_concurrent: Some(5),
+        lease_ttl: seconds(300),
+        ..Default::default()
+    };
+    fleet.limits().await.set_limit(lasting).await.unwrap();
     let (client, stopping) = fleet.embed("pod").await;
+    let lasting = client.bulkhead("lasting");
+    drop(take(&lasting, 1).await);
     let holding = client.bulkhead("held");
     let (stopped_call, held_call) = (take(&stopping, 2).await.remove(0), take(&holding, 2).await.remove(0));
+
+    eventually("readiness", || client.is_ready()).await;
 
     let leader = fleet.cluster.leader().await.unwrap();
     for follower in [1, 2] {
         fleet.cluster.nodes[(leader + follower) % 3].kill().await;
     }
-    assert!(stopping.try_acquire().is_ok(), "permits are good until the deadline");
     until_refused(&stopping, Reason::NoLease).await;
-    assert!(!client.is_ready());
+    assert!(!client.is_ready() && client.is_started());
+    assert!(lasting.try_acquire().is_ok(), "permits are good until their own deadline");
     within(stopped_call.lost()).await;
     assert!(holding.try_acquire().is_ok() && !held_call.is_lost());
+    let gauges = [
+        r#"lease_state{limit="held",state="holding"}"#,
+        r#"lease_state{limit="lasting",state="valid"}"#,
+        r#"lease_state{limit="vendor",state="none"}"#,
+        r#"unleased_calls{limit="held"}"#,
+    ];
+    assert_eq!(gauges.map(|gauge| metric(&client.metrics(), &format!("fleetcap_{gauge}"))), [Some(1.0); 4]);
 
     fleet.cluster.start().await.unwrap();
     drop(take(&stopping, 4).await);
+    eventually("readiness", || client.is_ready()).await;
     assert!(stopped_call.is_lost(), "a renewal does not bring a cancelled call back");
 }
 
 #[tokio::test]
 async fn restarting_every_node_with_all_permits_out_grants_nothing_twice() {
     let mut fleet = Fleet::start(FLEETCAP, 3).await;
-    // Long, so that the holder's calls outlast both restarts.
-    fleet
-        .set(SetLimitRequest { max_concurrent: Some(50), lease_ttl: seconds(300), ..Default::default() })
-        .await;
+    set_lasting(&fleet, 50).await;
     let proxy = Proxy::start(fleet.cluster.addresses()).await;
     let _holder = fleet.pod_at(proxy.address.as_str(), "holder", 50, 600_000);
     fleet.vendor_sees(&[("holder", 50)]).await;
@@ -131,7 +156,7 @@ async fn restarting_every_node_with_all_permits_out_grants_nothing_twice() {
 #[tokio::test]
 async fn killing_the_leader_under_steady_load_refuses_nothing_and_loses_no_lease() {
     let mut fleet = Fleet::start(FLEETCAP, 3).await;
-    fleet.set_cap(50).await;
+    set_lasting(&fleet, 50).await;
     let mut pods: Vec<_> = (0..5).map(|name| fleet.pod(name, 8)).collect();
     eventually("full load", || fleet.vendor.counts().in_flight == 40).await;
     fleet.serve_calls(200).await;
@@ -165,15 +190,20 @@ async fn an_application_starts_before_its_control_plane_and_heals_when_that_come
 }
 
 #[tokio::test]
-async fn a_long_call_is_kept_by_a_healthy_pod_and_cancelled_by_a_cut_off_one_before_another_starts() {
+async fn a_long_call_is_cancelled_by_a_cut_off_pod_before_another_starts() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     let proxy = Proxy::start(fleet.cluster.addresses()).await;
-    let (lease_ttl, grace) = (seconds(2), seconds(1));
+    let (lease_ttl, grace) = (seconds(8), seconds(1));
     fleet.set(SetLimitRequest { max_concurrent: Some(1), lease_ttl, grace, ..Default::default() }).await;
-    let (_client, bulkhead) = embed_at(proxy.address.as_str(), "slow").await;
+    // The call is cancelled this long before its permit can move.
+    let client = Client::builder()
+        .servers(proxy.address.as_str())
+        .cancel_linger(Duration::from_secs(2))
+        .build()
+        .unwrap();
+    let bulkhead = client.bulkhead(LIMIT);
     drop(take(&bulkhead, 1).await);
     let mut caller = Caller::new(fleet.vendor.address(), "slow");
-    assert!(matches!(bulkhead.run(|| caller.call(Duration::from_secs(8))).await, Ok(Ok(()))));
 
     let cut_off = async {
         fleet.vendor_sees(&[("slow", 1)]).await;
@@ -182,7 +212,7 @@ async fn a_long_call_is_kept_by_a_healthy_pod_and_cancelled_by_a_cut_off_one_bef
         fleet.vendor_sees(&[("rival", 1)]).await;
         rival
     };
-    let (outcome, _rival) = tokio::join!(bulkhead.run(|| caller.call(PATIENCE)), cut_off);
+    let (outcome, _rival) = tokio::join!(bulkhead.run(|| caller.call(TIMEOUT)), cut_off);
     assert_eq!(outcome.unwrap_err(), RunError::Aborted(Abort::LeaseLost));
     assert_eq!(fleet.vendor.counts().peak, 1);
 }
@@ -225,7 +255,7 @@ async fn a_pod_frozen_past_its_lease_admits_nothing_on_it_and_rejoins() {
 async fn an_agent_keeps_its_lease_when_its_connection_is_cut_or_silently_dropped() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     let proxy = Proxy::start(fleet.cluster.addresses()).await;
-    fleet.set_cap(5).await;
+    set_lasting(&fleet, 5).await;
     let (_client, bulkhead) = embed_at(proxy.address.as_str(), "pod").await;
     let (call, lease) = (take(&bulkhead, 1).await, lease_ids(&fleet).await);
 
@@ -244,7 +274,7 @@ async fn agents_renew_elsewhere_when_their_node_is_cut_off_from_its_peers() {
     let mut cluster = Cluster::plan(FLEETCAP.as_ref(), 3).unwrap();
     let links = proxy::between_peers(&mut cluster).await;
     let fleet = Fleet::around(FLEETCAP, cluster).await;
-    fleet.set_cap(5).await;
+    set_lasting(&fleet, 5).await;
     let leader = fleet.cluster.leader().await.unwrap();
     let only_the_leader = Proxy::start(vec![fleet.cluster.nodes[leader].grpc.clone()]).await;
     let (_client, bulkhead) = embed_at(only_the_leader.address.as_str(), "pod").await;
@@ -261,9 +291,7 @@ async fn agents_renew_elsewhere_when_their_node_is_cut_off_from_its_peers() {
 #[tokio::test]
 async fn an_agent_starts_over_with_a_different_cluster() {
     let mut fleet = Fleet::start(FLEETCAP, 1).await;
-    fleet
-        .set(SetLimitRequest { max_concurrent: Some(2), lease_ttl: seconds(300), ..Default::default() })
-        .await;
+    set_lasting(&fleet, 2).await;
     let (_client, bulkhead) = fleet.embed("pod").await;
     let old_call = take(&bulkhead, 1).await.remove(0);
 

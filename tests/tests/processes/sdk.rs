@@ -28,7 +28,7 @@ fn handles_can_cross_threads_and_bad_settings_are_named() {
 async fn a_processs_first_call_waits_for_its_first_lease() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(1).await;
-    let bulkhead = Client::new(fleet.cluster.servers()).unwrap().bulkhead(LIMIT).with_borrow_wait(PATIENCE);
+    let bulkhead = Client::new(fleet.cluster.servers()).unwrap().bulkhead(LIMIT).with_borrow_wait(TIMEOUT);
     assert_eq!(bulkhead.run(|| async { Err::<(), _>("its own error") }).await, Ok(Err("its own error")));
 }
 
@@ -42,7 +42,7 @@ async fn all_handles_on_a_limit_share_one_pool() {
     let mut workers = JoinSet::new();
     for bulkhead in handles.into_iter().cycle().take(12) {
         let mut caller = Caller::new(fleet.vendor.address(), "pod");
-        workers.spawn(async move { bulkhead.with_queue(12, PATIENCE).run(|| caller.call(BRIEF * 40)).await });
+        workers.spawn(async move { bulkhead.with_queue(12, TIMEOUT).run(|| caller.call(BRIEF * 40)).await });
     }
     assert!(workers.join_all().await.iter().all(|outcome| matches!(outcome, Ok(Ok(())))));
     assert_eq!((fleet.vendor.counts().peak, fleet.limit().await.pods()), (3, 1));
@@ -86,7 +86,7 @@ async fn a_permit_comes_back_exactly_once_however_its_call_ends() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(1).await;
     let (client, bulkhead) = fleet.embed("pod").await;
-    let patient = bulkhead.clone().with_queue(1, PATIENCE);
+    let patient = bulkhead.clone().with_queue(1, TIMEOUT);
 
     let timed_out = patient.clone().with_timeout(BRIEF).run(pending::<()>).await;
     assert_eq!(timed_out, Err(RunError::Aborted(Abort::TimedOut)));
@@ -112,7 +112,7 @@ async fn a_permit_comes_back_exactly_once_however_its_call_ends() {
 async fn a_cancelled_call_keeps_its_permit_for_the_linger() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(1).await;
-    let client = Client::builder().servers(fleet.cluster.servers()).cancel_linger(PATIENCE).build().unwrap();
+    let client = Client::builder().servers(fleet.cluster.servers()).cancel_linger(TIMEOUT).build().unwrap();
     let bulkhead = client.bulkhead(LIMIT).with_timeout(BRIEF);
     drop(take(&bulkhead, 1).await);
     assert_eq!(bulkhead.run(pending::<()>).await, Err(RunError::Aborted(Abort::TimedOut)));
@@ -127,7 +127,7 @@ async fn each_handle_sets_its_own_wait_and_the_queue_is_bounded() {
     let held = take(&jobs, 1).await;
     assert_eq!(jobs.clone().with_queue(1, BRIEF).acquire().await.unwrap_err().reason(), Reason::WaitTimeout);
 
-    let web = jobs.clone().with_queue(1, PATIENCE);
+    let web = jobs.clone().with_queue(1, TIMEOUT);
     let others = async {
         eventually("a waiter", || gauge(&client, "queued") == 1.0).await;
         assert_eq!(web.acquire().await.unwrap_err().reason(), Reason::QueueFull);

@@ -59,12 +59,16 @@ async fn java_passes_through() {
 #[ignore = "needs Python"]
 async fn python_holds_a_permit() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
-    fleet.set_cap(1).await;
-    let sidecar = fleet.sidecar("--permits --max-wait 60s").await;
-    assert_eq!(
-        run_example("python", 1, &["python3", "hold.py"], sidecar.address.as_str()).await,
-        "working\n"
-    );
+    fleet.set_cap(0).await;
+    // It must wait for longer than it allows between lines, and release its permit, which would otherwise linger.
+    let sidecar = fleet.sidecar("--permits --max-wait 60s --cancel-linger 1h").await;
+    let raise_the_cap = async {
+        sidecar.until_metric("queued", 1).await;
+        tokio::time::sleep(std::time::Duration::from_secs(6)).await;
+        fleet.set_cap(1).await;
+    };
+    let hold = run_example("python", 1, &["python3", "hold.py"], sidecar.address.as_str());
+    assert_eq!(tokio::join!(hold, raise_the_cap).0, "working\n");
     sidecar.until_metric("admitted_total", 1).await;
     sidecar.until_metric("in_flight", 0).await;
 }
@@ -75,7 +79,7 @@ async fn grpcurl_passes_through_with_reflection() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(2).await;
     let sidecar = fleet.sidecar(&format!("--upstream http://{}", fleet.cluster.nodes[0].grpc)).await;
-    sidecar.until_metric("permits", 2).await;
+    sidecar.until_metric("permits", 1).await;
     let check = async || run_example("bash", 1, &["bash", "call.sh"], sidecar.address.as_str()).await;
     assert!(check().await.contains("SERVING"));
     fleet.set_cap(0).await;

@@ -1,5 +1,7 @@
 //! Starting, stopping, probes, and the bounds on callers' connections.
 
+use std::time::{Duration, Instant};
+
 use fleetcap_tests::real::{sidecar::Sidecar, web::*, *};
 use rustix::process::Signal;
 
@@ -7,17 +9,16 @@ use crate::{FLEETCAP, Rig, read_until, send_raw};
 
 #[tokio::test]
 async fn it_serves_through_its_drain_window_finishes_running_calls_and_returns_its_lease() {
-    let mut rig = Rig::start(2, "--drain 5s").await;
+    let mut rig = Rig::start(2, "--drain 2s --max-wait 60s").await;
     let running = rig.sidecar.get("/stream").await;
+    let signalled = Instant::now();
     rig.sidecar.process.signal(Signal::TERM);
     rig.sidecar.until_probe("/readyz", 503).await;
-    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
-    assert_eq!(rig.sidecar.get("/ms/0").await.status(), 200);
-
-    let refused = async || {
-        (header(&rig.sidecar.get("/ms/0").await, "fleetcap-rejected") == Some("shutting_down")).then_some(())
-    };
-    wait_for("the end of the window", refused).await;
+    let refused = async || Some(rig.sidecar.get("/ms/0").await).filter(|response| response.status() != 200);
+    let refusal = wait_for("the end of the window", refused).await;
+    // A slow machine can only make it later.
+    assert!(signalled.elapsed() >= Duration::from_secs(2));
+    assert_eq!(header(&refusal, "fleetcap-rejected"), Some("shutting_down"));
     rig.vendor.set_open(true);
     assert_eq!(read_body(running).await.unwrap(), "first last");
     assert!(within(rig.sidecar.process.wait()).await.unwrap().success());
@@ -35,10 +36,12 @@ async fn it_gets_ready_with_no_control_plane_or_no_permits_and_lets_nothing_thro
     assert!(paused.get("/ms/0").await.status() == 429 && !paused.log().contains("without a lease"));
 
     fleet.cluster.kill().await;
+    let started = Instant::now();
     let early = Sidecar::start(&fleet.program, &fleet.cluster.servers(), &flags);
-    early.until_probe("/readyz", 503).await;
+    early.until_probe("/healthz", 200).await;
     assert_eq!(header(&early.get("/ms/0").await, "fleetcap-rejected"), Some("no_lease"));
     early.until_probe("/readyz", 200).await;
+    assert!(started.elapsed() >= Duration::from_secs(5), "it first waits for a lease");
     assert_eq!(vendor.counts().peak, 0);
 
     fleet.cluster.start().await.unwrap();
@@ -83,4 +86,28 @@ async fn connections_past_the_most_are_closed_and_probes_answer_all_the_same() {
         read_until(&mut send_raw(&rig.sidecar, call).await, "done").await.contains("done").then_some(())
     };
     wait_for("room for a connection", served).await;
+}
+
+#[tokio::test]
+async fn with_an_outage_cap_it_runs_so_many_calls_with_no_control_plane_and_shows_that_it_does() {
+    let (mut fleet, vendor) = (Fleet::start(FLEETCAP, 1).await, WebVendor::default());
+    fleet.set_cap(5).await;
+    fleet.cluster.kill().await;
+    let server = WebServer::start(vendor.routes()).await;
+    let flags = format!("--upstream {} --outage-cap 2", server.url(""));
+    let sidecar = Sidecar::start(&fleet.program, &fleet.cluster.servers(), &flags);
+    sidecar.until_probe("/healthz", 200).await;
+    let _running = [sidecar.get("/stream").await, sidecar.get("/stream").await];
+    assert_eq!(header(&sidecar.get("/ms/0").await, "fleetcap-rejected"), Some("no_lease"));
+    assert_eq!(vendor.counts().peak, 2);
+    sidecar.until_metric("unleased_calls", 2).await;
+    let metrics = http_get(&sidecar.admin, "/metrics").await.unwrap().1;
+    assert_eq!(metric(&metrics, r#"fleetcap_lease_state{limit="vendor",state="none"}"#), Some(1.0));
+
+    fleet.cluster.start().await.unwrap();
+    let limit = fleet.limit_when("its report", |limit| limit.unleased_calls() > 0).await;
+    assert_eq!(
+        (&*limit.condition, limit.worst_case, limit.leases[0].outage_cap),
+        ("outage", Some(7), Some(2))
+    );
 }

@@ -14,7 +14,7 @@ use http::StatusCode;
 use rustix::process::Signal;
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::{FLEETCAP, Rig, read_until, send_raw};
+use crate::{FLEETCAP, Rig, read_until, send_raw, verdict};
 
 fn request(path: &str) -> String {
     format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n")
@@ -130,7 +130,10 @@ async fn full_no_lease_and_a_vendor_that_fails_is_slow_or_is_down_can_all_be_tol
     });
     assert_eq!(
         [slow, full].map(marks),
-        ["504 fleetcap-aborted: timed_out", "503 fleetcap-rejected: full, retry-after: 1"]
+        [
+            "504 fleetcap-aborted: timed_out",
+            "503 fleetcap-cap: limit, fleetcap-rejected: full, retry-after: 1"
+        ]
     );
 
     let down = rig
@@ -166,6 +169,66 @@ async fn the_permit_api_holds_while_the_request_is_open_and_tells_of_a_lost_leas
     assert!(read_until(&mut next, "granted\n").await.contains("granted\n"));
     fleet.cluster.kill().await;
     assert!(read_until(&mut next, "0\r\n\r\n").await.ends_with("lease_lost\n\r\n0\r\n\r\n"));
+}
+
+#[tokio::test]
+async fn only_a_holder_that_asked_is_told_that_its_permit_is_wanted() {
+    let fleet = crate::fleet_with_cap(2).await;
+    let (pool, other) = (fleet.sidecar("--permits").await, fleet.sidecar("--permits --max-wait 60s").await);
+    let ask = |more| format!("POST / HTTP/1.1\r\nHost: x\r\n{more}\r\n");
+    let mut unaware = send_raw(&pool, ask("")).await;
+    let mut heard = read_until(&mut unaware, "granted\n").await;
+    let mut idle = send_raw(&pool, ask("Fleetcap-Notify: wanted\r\n")).await;
+    assert!(!read_until(&mut idle, "held\n").await.contains("wanted"));
+    assert_eq!(header(&pool.send("POST", "/", &[]).await, "fleetcap-cap"), Some("limit"));
+    assert_eq!(verdict(&pool.send("POST", "/", &[("fleetcap-notify", "all")]).await), "400 bad_request");
+
+    let mut waiting = send_raw(&other, ask("")).await;
+    assert!(read_until(&mut idle, "wanted\n").await.contains("wanted\n"));
+    drop(idle);
+    assert!(read_until(&mut waiting, "granted\n").await.contains("granted\n"));
+    heard += &read_until(&mut unaware, "held\n").await;
+    assert!(heard.contains("held\n") && !heard.contains("wanted"), "{heard}");
+}
+
+#[tokio::test]
+async fn a_released_permit_is_free_at_once_and_one_whose_holder_hung_up_lingers() {
+    let fleet = crate::fleet_with_cap(1).await;
+    let sidecar = fleet.sidecar("--permits --prefix /db --cancel-linger 1h").await;
+    sidecar.until_metric("permits", 1).await;
+    for _ in 0..20 {
+        let held = sidecar.send("POST", "/db", &[]).await;
+        let location = header(&held, "location").unwrap().to_owned();
+        assert_eq!(verdict(&sidecar.send("DELETE", "/db/other", &[]).await), "404 no_permit");
+        assert_eq!(verdict(&sidecar.send("DELETE", &location, &[]).await), "204 -");
+        assert_eq!(verdict(&sidecar.send("DELETE", &location, &[]).await), "404 no_permit");
+        assert!(read_body(held).await.unwrap().ends_with("\nreleased\n"));
+    }
+    let location = header(&sidecar.send("POST", "/db", &[]).await, "location").unwrap().to_owned();
+    let hung_up = "fleetcap_calls_total{limit=\"vendor\",outcome=\"cancelled\"}";
+    wait_for("the hang-up", async || {
+        metric(&http_get(&sidecar.admin, "/metrics").await?.1, hung_up).filter(|it| *it == 1.0)
+    })
+    .await;
+    assert_eq!(verdict(&sidecar.send("DELETE", &location, &[]).await), "404 no_permit");
+    assert_eq!(verdict(&sidecar.send("POST", "/db", &[]).await), "429 full");
+}
+
+#[tokio::test]
+async fn a_timeout_is_logged_once_with_its_remedies_and_tells_the_caller_not_to_retry() {
+    for path in ["/held", "/stream"] {
+        let rig = Rig::start(3, "--timeout 500ms").await;
+        for response in <[_; 2]>::from(tokio::join!(rig.sidecar.get(path), rig.sidecar.get(path))) {
+            assert_eq!(header(&response, "x-should-retry"), (path == "/held").then_some("false"));
+            read_body(response).await;
+        }
+        let log = rig.sidecar.log();
+        assert_eq!(
+            log.lines().filter(|line| line.contains("timeout") && line.contains("finish_abandoned")).count(),
+            1,
+            "{log}"
+        );
+    }
 }
 
 #[tokio::test]

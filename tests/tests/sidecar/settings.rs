@@ -1,10 +1,10 @@
 //! Routes from a file, and mistakes in it.
 
-use std::fs;
+use std::{fs, time::Duration};
 
-use fleetcap_tests::real::{sidecar::Sidecar, web::*, *};
+use fleetcap_tests::real::{sidecar::Sidecar, slow_link::SlowLink, web::*, *};
 
-use crate::{FLEETCAP, read_until, send_raw, text, transparency::mirror};
+use crate::{FLEETCAP, read_until, send_raw, text, transparency::mirror, verdict};
 
 async fn check(config: impl AsRef<[u8]>) -> Result<String, String> {
     let dir = tempfile::tempdir().unwrap();
@@ -98,6 +98,13 @@ async fn a_mistake_names_the_file_the_line_and_the_key() {
             route.replace("http", "https") + "    ca_file: missing.pem\n",
             ["agent.yaml:2: routes[0]: ca_file:", "missing.pem"],
         ),
+        (
+            format!("{route}    http_version: 3\n"),
+            ["agent.yaml:4: routes[0].http_version:", "auto, 1.1 or 2"],
+        ),
+        (format!("{route}    http_version: 1.1\n    http2: true\n"), ["routes[0]: http_version:", "http2"]),
+        (format!("{route}    proxy: socks5://pod:hunter2@p:1\n"), ["routes[0]: proxy:", "http or https"]),
+        (format!("{route}    proxy: http://pod:hunter2/x@p:1\n"), ["routes[0]: proxy:", "percent-encode"]),
         ("routes: []".into(), ["agent.yaml: routes:", "give 1 to"]),
         (format!("routes: {}", "[".repeat(100_000)), ["agent.yaml", ""]),
     ] {
@@ -119,5 +126,56 @@ async fn a_file_as_people_save_it_gives_the_same_routes() {
         clean.replace("queue_limit", "queue-limit").into(),
     ] {
         assert_eq!(check(saved).await, Ok(expected.clone()));
+    }
+}
+
+#[tokio::test]
+async fn a_header_may_choose_the_class_and_a_route_may_wait_longer_for_a_borrow() {
+    let (fleet, vendor) = (Fleet::start(FLEETCAP, 1).await, WebVendor::default());
+    let set = "limit set vendor --max-concurrent 9 --classes paused:max=0 --classes web:reserved=1";
+    assert!(fleet.cli(&set.split(' ').collect::<Vec<_>>()).await.status.success());
+    let server = WebServer::start(vendor.routes()).await;
+    // A borrow for a new class takes longer than the default wait.
+    let link = SlowLink::start(&fleet.cluster.nodes[0].grpc, Duration::from_millis(1_200)).await;
+    let flags =
+        format!("--upstream {} --class paused --class-header X-Class --borrow-wait 20s", server.url(""));
+    let sidecar = Sidecar::start(&fleet.program, &format!("127.0.0.1:{}", link.port), &flags);
+    sidecar.until_probe("/readyz", 200).await;
+    for (classes, expected) in [
+        (&["web"][..], "200 -"),
+        (&[], "429 full"),
+        (&["other"], "500 unknown_class"),
+        (&["Not A Name"], "500 unknown_class"),
+        (&["web", "paused"], "400 bad_class"),
+    ] {
+        let headers: Vec<_> = classes.iter().map(|class| ("x-class", *class)).collect();
+        assert_eq!(verdict(&sidecar.send("GET", "/ms/0", &headers).await), expected, "{classes:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_variable_that_a_route_would_ignore_is_warned_of() {
+    for (variables, flags, warned) in [
+        (&[("HTTPS_PROXY", "pod:hunter2@p:1")][..], "", true),
+        (&[("https_proxy", "p:1"), ("NO_PROXY", "other.test")], "", true),
+        (&[("HTTPS_PROXY", "p:1"), ("NO_PROXY", ".vendor.test")], "", false),
+        (&[("HTTP_PROXY", "p:1"), ("HTTPS_PROXY", "")], "", false),
+        (&[("HTTPS_PROXY", "p:1")], "--proxy env", false),
+        (&[("HTTPS_PROXY", "p:1")], "--proxy none", false),
+    ] {
+        let mut command = Process::command(FLEETCAP.as_ref());
+        let line = format!("agent --check --limit v --upstream https://api.vendor.test {flags}");
+        let output = command
+            .env_clear()
+            .envs(variables.iter().copied())
+            .args(line.split_whitespace())
+            .output()
+            .await
+            .unwrap();
+        let log = text(&output.stderr);
+        assert!(
+            output.status.success() && log.contains(variables[0].0) == warned && !log.contains("hunter2"),
+            "{variables:?} {log}"
+        );
     }
 }

@@ -30,6 +30,7 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 use tokio::{io::AsyncWriteExt, net::TcpListener, task::JoinSet};
+use tokio_rustls::TlsAcceptor;
 use tonic::Code;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
@@ -53,7 +54,7 @@ pub fn mirror() -> Router {
 #[tokio::test]
 async fn everything_passes_unchanged_but_hop_by_hop_headers_and_the_host() {
     let rig = Rig::with_routes(1, "", mirror()).await;
-    let request = "GET http://elsewhere.invalid/a%2Fb//../c?x=1&x=%20 HTTP/1.1\r\nHost: elsewhere.invalid\r\nX-Twice: 1\r\n\
+    let request = "GET /a%2Fb//../c?x=1&x=%20 HTTP/1.1\r\nHost: elsewhere.invalid\r\nX-Twice: 1\r\n\
                    Connection: close, x-secret\r\nX-Secret: 1\r\nProxy-Authorization: p\r\nKeep-Alive: 5\r\nX-Twice: é\r\n\
                    Authorization: Bearer t\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nbody\r\n0\r\n\r\n";
     let response = read_until(&mut send_raw(&rig.sidecar, request).await, "\0").await;
@@ -217,11 +218,12 @@ async fn a_call_that_may_have_been_sent_is_never_sent_again() {
         (failed.status().as_u16(), header(&failed, "fleetcap-error"), requests.load(SeqCst)),
         (502, Some("upstream_failed"), 2)
     );
+    assert_eq!(header(&failed, "x-should-retry"), Some("false"));
 }
 
-/// It insists on a client certificate.
+/// It insists on a client certificate. Also gives the flags for a route to it.
 #[allow(deprecated, reason = "ring has no post-quantum algorithms, but builds with only a C compiler")]
-async fn https_mirror(authority: &Authority, protocols: &[&str]) -> (u16, JoinSet<()>) {
+pub async fn https_listener(authority: &Authority, protocols: &[&str]) -> (TcpListener, TlsAcceptor, String) {
     let ([chain, key], mut roots) = (authority.issue(&["localhost"]), RootCertStore::empty());
     roots.add(CertificateDer::from_pem_file(authority.ca_file()).unwrap()).unwrap();
     let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -235,20 +237,34 @@ async fn https_mirror(authority: &Authority, protocols: &[&str]) -> (u16, JoinSe
         (vec![CertificateDer::from_pem_file(chain).unwrap()], PrivateKeyDer::from_pem_file(key).unwrap());
     let mut config = builder.with_single_cert(chain, key).unwrap();
     config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
-    let (acceptor, listener) =
-        (tokio_rustls::TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (listener, [cert, key]) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), authority.issue(&["caller"]));
+    let (port, ca) = (listener.local_addr().unwrap().port(), authority.path("ca.pem"));
+    let flags = format!(
+        "--upstream https://localhost:{port} --ca-file {ca} --cert-file {cert} --key-file {key} --max-wait 60s"
+    );
+    (listener, TlsAcceptor::from(Arc::new(config)), flags)
+}
+
+pub struct HttpsServer {
+    pub port: u16,
+    pub flags: String,
+    _serving: JoinSet<()>,
+}
+
+pub async fn https_server(authority: &Authority, protocols: &[&str], routes: Router) -> HttpsServer {
+    let (listener, acceptor, flags) = https_listener(authority, protocols).await;
     let (port, mut serving) = (listener.local_addr().unwrap().port(), JoinSet::new());
     serving.spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
             let Ok(socket) = acceptor.accept(socket).await else { continue };
+            let service = TowerToHyperService::new(routes.clone());
             tokio::spawn(async {
-                auto::Builder::new(TokioExecutor::new())
-                    .serve_connection(TokioIo::new(socket), TowerToHyperService::new(mirror()))
-                    .await
+                auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(socket), service).await
             });
         }
     });
-    (port, serving)
+    HttpsServer { port, flags, _serving: serving }
 }
 
 #[tokio::test]
@@ -271,11 +287,13 @@ async fn an_https_upstream_is_verified_and_shown_a_client_certificate() {
         (&[], "localhost", format!("--ca-file {other_ca} {identity}"), None),
         (&[], "localhost", format!("--ca-file {ca}"), None),
     ] {
-        let (port, _serving) = https_mirror(&authority, protocols).await;
-        let sidecar =
-            fleet.sidecar(&format!("--upstream https://{host}:{port}/v2/ --max-wait 60s {flags}")).await;
+        let HttpsServer { port, _serving, .. } = https_server(&authority, protocols, mirror()).await;
+        let sidecar = fleet
+            .sidecar(&format!("--upstream https://{host}:{port}/v2/ --max-wait 60s --drain 0s {flags}"))
+            .await;
         let response = sidecar.get("/x").await;
         assert_eq!(response.status(), if seen.is_some() { 418 } else { 502 }, "{flags}");
         assert!(read_body(response).await.unwrap().starts_with(seen.unwrap_or("{")));
+        sidecar.stop().await;
     }
 }

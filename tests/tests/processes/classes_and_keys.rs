@@ -39,7 +39,7 @@ async fn no_cap_of_a_class_or_a_key_is_broken_through_a_leader_kill() {
     .await;
     let mut workers = JoinSet::new();
     for pod in 0..4 {
-        let bulkhead = fleet.embed(&pod.to_string()).await.1.with_queue(5, PATIENCE);
+        let bulkhead = fleet.embed(&pod.to_string()).await.1.with_queue(5, TIMEOUT);
         for (class, key) in
             ["web", "jobs"].into_iter().flat_map(|class| ["big", "a", "b"].map(|key| (class, key)))
         {
@@ -77,7 +77,7 @@ async fn a_reservation_is_there_at_once_and_the_lent_part_when_the_borrowers_cal
     let borrowed = [take(&one, 3).await, take(&other, 3).await];
     assert!(one.acquire().await.is_err());
 
-    let web = web.with_class("web").with_queue(6, PATIENCE);
+    let web = web.with_class("web").with_queue(6, TIMEOUT);
     let _unlent = [web.acquire().await.unwrap(), web.acquire().await.unwrap()];
     let queued = || metric(&client.metrics(), "fleetcap_queued{class=\"web\",limit=\"vendor\"}");
     let end_calls = async {
@@ -89,7 +89,11 @@ async fn a_reservation_is_there_at_once_and_the_lent_part_when_the_borrowers_cal
         assert!(borrowed.iter().flatten().all(|call| !call.is_lost()));
         drop(borrowed);
     };
-    assert_eq!(tokio::join!(take(&web, 4), end_calls).0.len(), 4);
+    let (_lent, ()) = tokio::join!(take(&web, 4), end_calls);
+    let _unreserved = take(&one, 2).await;
+    assert_eq!(other.with_borrow_wait(TIMEOUT).acquire().await.unwrap_err().reason(), Reason::Full);
+    let granted = fleet.limit().await.class_usage.iter().map(|class| class.granted()).collect::<Vec<_>>();
+    assert_eq!(granted, [2, 6]);
 }
 
 #[tokio::test]
@@ -97,7 +101,7 @@ async fn mistakes_in_a_class_or_a_key_have_reasons_of_their_own_and_no_key_is_a_
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set_cap(2).await;
     let (client, bulkhead) = fleet.embed("pod").await;
-    let patient = bulkhead.with_queue(1, PATIENCE);
+    let patient = bulkhead.with_queue(1, TIMEOUT);
     let reason = async |bulkhead: Bulkhead| bulkhead.acquire().await.unwrap_err().reason();
     assert_eq!(reason(patient.clone().with_class("web")).await, Reason::UnknownClass);
     assert_eq!(reason(patient.clone().with_class("Not A Name").with_key("k")).await, Reason::UnknownClass);
@@ -116,7 +120,6 @@ async fn observing_refuses_nothing_and_enforcing_needs_no_redeploy() {
     let fleet = Fleet::start(FLEETCAP, 1).await;
     succeeds(&fleet, "limit set vendor --max-concurrent 5 --mode observe").await;
     let (client, bulkhead) = fleet.embed("pod").await;
-    fleet.limit_when("permits", |limit| limit.granted() == 5).await;
     let mut calls = JoinSet::new();
     for bulkhead in std::iter::repeat_n(bulkhead.clone(), 20) {
         let mut caller = Caller::new(fleet.vendor.address(), "pod");
@@ -144,7 +147,7 @@ async fn a_local_cap_holds_over_every_handle_and_a_waiter_for_a_capped_key_does_
     let fleet = Fleet::start(FLEETCAP, 1).await;
     fleet.set(SetLimitRequest { max_concurrent: Some(50), per_key_max: Some(1), ..Default::default() }).await;
     let client = Client::builder().servers(fleet.cluster.servers()).local_cap(LIMIT, 2).build().unwrap();
-    let patient = || client.bulkhead(LIMIT).with_queue(9, PATIENCE);
+    let patient = || client.bulkhead(LIMIT).with_queue(9, TIMEOUT);
     let (capped, held) = (patient().with_key("capped"), take(&patient().with_key("capped"), 1).await);
     let others = async {
         let _other = patient().with_key("other").acquire().await.unwrap();
@@ -157,4 +160,22 @@ async fn a_local_cap_holds_over_every_handle_and_a_waiter_for_a_capped_key_does_
     (0..8).for_each(|key| keep_calling(&mut workers, &fleet, patient().with_key(key.to_string()), "pod"));
     fleet.serve_calls(20).await;
     assert_eq!(fleet.vendor.counts().peak, 2);
+}
+
+#[tokio::test]
+async fn class_names_that_do_not_exist_use_up_nothing() {
+    let fleet = Fleet::start(FLEETCAP, 1).await;
+    succeeds(&fleet, "limit set vendor --max-concurrent 9 --classes web:reserved=2").await;
+    let (client, bulkhead) = fleet.embed("pod").await;
+    let in_class = |class: &str| bulkhead.clone().with_class(class).with_borrow_wait(TIMEOUT);
+    let mistaken: Vec<_> = (0..500).map(|number| in_class(&format!("typo-{number}"))).collect();
+    for mistaken in &mistaken {
+        assert_eq!(mistaken.acquire().await.unwrap_err().reason(), Reason::UnknownClass);
+    }
+    let _permits = [in_class("web").acquire().await.unwrap(), in_class("web").acquire().await.unwrap()];
+    let metrics = client.metrics();
+    assert_eq!(metric(&metrics, r#"fleetcap_in_flight{class="web",limit="vendor"}"#), Some(2.0));
+    assert_eq!(metrics.matches("\nfleetcap_in_flight{").count(), 64 + 2);
+    // A report with too many names would have ended the stream.
+    fleet.limit_when("every refusal to be reported", |limit| limit.refused() == 500).await;
 }

@@ -1,0 +1,126 @@
+//! A mock vendor that counts concurrent calls for itself, and knows nothing of fleetcap.
+//!
+//! A call is one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up. A caller can
+//! give several names with spaces between them, and is then counted under each.
+
+use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::sleep,
+};
+
+pub struct Vendor {
+    address: SocketAddr,
+    counts: Arc<Mutex<Counts>>,
+    _serving: JoinSet<()>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Counts {
+    pub in_flight: u32,
+    pub peak: u32,
+    pub completed: u64,
+    /// Calls now, and the most that there have been.
+    by_caller: BTreeMap<String, (u32, u32)>,
+}
+
+impl Counts {
+    pub fn of(&self, caller: &str) -> u32 {
+        self.by_caller.get(caller).map_or(0, |(calls, _)| *calls)
+    }
+
+    pub fn peak_of(&self, caller: &str) -> u32 {
+        self.by_caller.get(caller).map_or(0, |(_, peak)| *peak)
+    }
+}
+
+impl Vendor {
+    pub async fn start() -> io::Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let mut vendor =
+            Self { address: listener.local_addr()?, counts: Arc::default(), _serving: JoinSet::new() };
+        let counts = vendor.counts.clone();
+        vendor._serving.spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                tokio::spawn(serve(socket, counts.clone()));
+            }
+        });
+        Ok(vendor)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.counts.lock().clone()
+    }
+
+    pub fn reset_peak(&self) {
+        let mut counts = self.counts.lock();
+        counts.peak = counts.in_flight;
+        counts.by_caller.values_mut().for_each(|(calls, peak)| *peak = *calls);
+    }
+}
+
+async fn serve(socket: TcpStream, counts: Arc<Mutex<Counts>>) -> Option<()> {
+    socket.set_nodelay(true).ok()?;
+    let mut socket = BufReader::new(socket);
+    loop {
+        let mut line = String::new();
+        (&mut socket).take(256).read_line(&mut line).await.ok()?;
+        let (millis, caller) = line.trim_end().split_once(' ')?;
+        let duration = Duration::from_millis(millis.parse().ok()?);
+        {
+            let mut counts = counts.lock();
+            counts.in_flight += 1;
+            counts.peak = counts.peak.max(counts.in_flight);
+            for name in caller.split(' ') {
+                let (calls, peak) = counts.by_caller.entry(name.into()).or_default();
+                *calls += 1;
+                *peak = (*peak).max(*calls);
+            }
+        }
+        let completed = tokio::select! {
+            () = sleep(duration) => true,
+            _ = socket.fill_buf() => false,
+        };
+        {
+            let mut counts = counts.lock();
+            counts.in_flight -= 1;
+            counts.completed += u64::from(completed);
+            caller.split(' ').for_each(|name| counts.by_caller.entry(name.into()).or_default().0 -= 1);
+        }
+        completed.then_some(())?;
+        socket.write_all(b"\n").await.ok()?;
+    }
+}
+
+/// One worker's connection to the vendor.
+pub struct Caller {
+    vendor: SocketAddr,
+    name: String,
+    idle: Option<TcpStream>,
+}
+
+impl Caller {
+    pub fn new(vendor: SocketAddr, name: &str) -> Self {
+        Self { vendor, name: name.into(), idle: None }
+    }
+
+    /// Cancelling it hangs up.
+    pub async fn call(&mut self, duration: Duration) -> io::Result<()> {
+        let mut socket = match self.idle.take() {
+            Some(socket) => socket,
+            None => TcpStream::connect(self.vendor).await?,
+        };
+        socket.write_all(format!("{} {}\n", duration.as_millis(), self.name).as_bytes()).await?;
+        socket.read_u8().await?;
+        self.idle = Some(socket);
+        Ok(())
+    }
+}
