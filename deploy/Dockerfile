@@ -5,8 +5,6 @@ ARG BASE_IMAGE=debian:bookworm-slim
 
 FROM ${BUILD_IMAGE} AS build
 ARG PROFILE=release
-# It makes the build much slower, so it is left out of `cargo run --release`.
-ENV CARGO_PROFILE_RELEASE_LTO=true
 COPY . /source
 RUN cargo install --locked --path /source/cli --profile "$PROFILE" --no-track --root /out/usr/local --target-dir /build \
     && rm -r /build

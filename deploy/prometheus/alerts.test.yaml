@@ -95,3 +95,58 @@ tests:
         exp_samples:
           - labels: 'ALERTS{alertname="FleetcapSlowDisk", alertstate="firing", severity="warning", job="f", instance="slow"}'
             value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_lease_state{job="f", limit="held", state="holding"}', values: 0 0 0 1+0x10}
+      - {series: 'fleetcap_unleased_calls{job="f", limit="capped"}', values: 0 0 0 2+0x10}
+      - {series: 'fleetcap_unleased_calls{job="f", limit="brief"}', values: 0 3 0+0x10}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapPodsRunWithoutLease", alertstate="firing"}'
+        eval_time: 3m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapPodsRunWithoutLease", alertstate="firing"}'
+        eval_time: 8m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapPodsRunWithoutLease", alertstate="firing", severity="warning", job="f", limit="held"}'
+            value: 1
+          - labels: 'ALERTS{alertname="FleetcapPodsRunWithoutLease", alertstate="firing", severity="warning", job="f", limit="capped"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_member_reachable{job="f", node="2"}', values: 1 0+0x10}
+      - {series: 'fleetcap_member_reachable{job="f", node="3"}', values: 1 0 0 1+0x10}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapMemberLost", alertstate="firing"}'
+        eval_time: 4m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapMemberLost", alertstate="firing"}'
+        eval_time: 8m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapMemberLost", alertstate="firing", severity="warning", job="f", node="2"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_node_stands_alone{job="f", instance="1"}', values: 1+0x40}
+      - {series: 'fleetcap_node_stands_alone{job="f", instance="2"}', values: 0+0x40}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapNodeStandsAlone", alertstate="firing"}'
+        eval_time: 20m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapNodeStandsAlone", alertstate="firing"}'
+        eval_time: 35m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapNodeStandsAlone", alertstate="firing", severity="warning", job="f", instance="1"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_certificate_expiry_timestamp_seconds{job="f", kind="node"}', values: 432600+0x40}
+      - {series: 'fleetcap_certificate_expiry_timestamp_seconds{job="f", kind="roots"}', values: 9000000+0x40}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapCertificateExpiring", alertstate="firing"}'
+        eval_time: 15m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapCertificateExpiring", alertstate="firing"}'
+        eval_time: 30m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapCertificateExpiring", alertstate="firing", severity="warning", job="f", kind="node"}'
+            value: 1

@@ -42,3 +42,34 @@ groups:
         annotations:
           summary: Writes on {{ $labels.instance }} take over 250 ms
           runbook: docs/operations.md#fleetcapslowdisk
+      - alert: FleetcapPodsRunWithoutLease
+        expr: >-
+          count by (job, limit) (
+            fleetcap_lease_state{state="holding"} == 1 or max_over_time(fleetcap_unleased_calls[1m]) > 0
+          )
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods run calls on {{ $labels.limit }} with no valid lease, so the vendor can see more than the cap
+          runbook: docs/operations.md#fleetcappodsrunwithoutlease
+      - alert: FleetcapMemberLost
+        expr: max by (job, node) (fleetcap_member_reachable) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The leader has not heard from node {{ $labels.node }} for 5 minutes
+          runbook: docs/operations.md#fleetcapmemberlost
+      - alert: FleetcapNodeStandsAlone
+        expr: fleetcap_node_stands_alone == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} would found a second cluster if it lost its disk"
+          runbook: docs/operations.md#fleetcapnodestandsalone
+      - alert: FleetcapCertificateExpiring
+        expr: fleetcap_certificate_expiry_timestamp_seconds - time() < 5 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate of {{ $labels.instance }} expires within five days
+          runbook: docs/operations.md#fleetcapcertificateexpiring
