@@ -119,9 +119,10 @@ impl Pool {
 
     /// Whether a call may still begin on a ticket that was taken a while ago, given that calls may begin at all.
     pub(crate) fn covers(&self, ticket: &Ticket, now: Moment) -> bool {
-        let has_permit = || self.group.outage.calls() == 0 || self.semaphore.in_flight() <= self.permits();
         !self.group.guard.loss.has_lost(ticket.generation, &now)
-            && (has_permit() || self.group.is_in_outage(now))
+            && (self.group.outage.calls() == 0
+                || self.every_call_has_a_permit()
+                || self.group.is_in_outage(now))
     }
 
     /// Asks for a permit on behalf of a caller that was refused and may try again, and says what to tell it.

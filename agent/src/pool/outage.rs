@@ -139,8 +139,12 @@ impl Pool {
     /// permits, and gives its generation.
     pub(super) fn covered_since_outage(&self, now: Moment) -> Option<Generation> {
         let (guard, generation) = (&self.group.guard, self.group.guard.loss.generation());
-        let is_covered = guard.check(now).is_ok() && self.semaphore.in_flight() <= self.permits();
+        let is_covered = guard.check(now).is_ok() && self.every_call_has_a_permit();
         (self.group.outage.calls() > 0 && is_covered).then_some(generation)
+    }
+
+    pub(super) fn every_call_has_a_permit(&self) -> bool {
+        self.semaphore.in_flight() <= self.permits()
     }
 
     /// Runs `admit` if the outage cap is in use, and has room for so many more calls.
