@@ -1,0 +1,195 @@
+//! Limits, and patches to their settings.
+
+use std::collections::BTreeSet;
+
+use fleetcap_proto::{
+    internal as pb,
+    words::{Fairness, Mode, OnOutage},
+};
+use prost::Message;
+
+use super::{convert_values, duration, millis};
+use crate::state::{Definition, Limit, Loosest, Patch, Settings, Temporary};
+
+/// The most that an entry of a map takes beyond its name.
+const ENTRY_OVERHEAD: usize = 10;
+
+impl From<Patch> for pb::SetLimit {
+    fn from(patch: Patch) -> Self {
+        let Patch {
+            max_concurrent,
+            lease_ttl,
+            grace,
+            on_outage,
+            mode,
+            classes,
+            per_key_max,
+            key_overrides,
+            fairness,
+        } = patch;
+        Self {
+            max_concurrent,
+            lease_ttl_ms: lease_ttl.map(millis),
+            grace_ms: grace.map(millis),
+            hold: on_outage.map(|it| it == OnOutage::Hold),
+            observe: mode.map(|it| it == Mode::Observe),
+            classes: classes.map(|classes| pb::Classes { by_name: convert_values(classes) }),
+            per_key_max: per_key_max.map(|max| pb::KeyCap { max }),
+            key_overrides: key_overrides.map(|by_key| pb::KeyOverrides { by_key }),
+            by_caller: fairness.map(|it| it == Fairness::Callers),
+            name: String::new(),
+            if_version: None,
+            revert_after_ms: None,
+        }
+    }
+}
+
+impl From<pb::SetLimit> for Patch {
+    fn from(stored: pb::SetLimit) -> Self {
+        let pb::SetLimit {
+            max_concurrent,
+            lease_ttl_ms,
+            grace_ms,
+            hold,
+            observe,
+            classes,
+            per_key_max,
+            key_overrides,
+            by_caller,
+            name: _,
+            if_version: _,
+            revert_after_ms: _,
+        } = stored;
+        Self {
+            max_concurrent,
+            lease_ttl: lease_ttl_ms.map(duration),
+            grace: grace_ms.map(duration),
+            on_outage: hold.map(on_outage),
+            mode: observe.map(mode),
+            classes: classes.map(|classes| convert_values(classes.by_name)),
+            per_key_max: per_key_max.map(|cap| cap.max),
+            key_overrides: key_overrides.map(|overrides| overrides.by_key),
+            fairness: by_caller.map(fairness),
+        }
+    }
+}
+
+impl From<&Limit> for pb::LimitRecord {
+    fn from(Limit { definition, version, loosest, deleted, leases: _ }: &Limit) -> Self {
+        let Definition { settings, temporary } = definition.clone();
+        let Settings {
+            max_concurrent,
+            lease_ttl,
+            grace,
+            on_outage,
+            mode,
+            classes,
+            per_key_max,
+            key_overrides,
+            fairness,
+        } = settings;
+        let Loosest {
+            max_concurrent: promised,
+            on_outage: loosest_on_outage,
+            mode: loosest_mode,
+            has_higher_class_or_key_cap,
+        } = *loosest;
+        Self {
+            max_concurrent,
+            lease_ttl_ms: millis(lease_ttl),
+            grace_ms: millis(grace),
+            hold: on_outage == OnOutage::Hold,
+            observe: mode == Mode::Observe,
+            classes: convert_values(classes),
+            per_key_max,
+            key_overrides,
+            by_caller: fairness == Fairness::Callers,
+            temporary: temporary.map(Into::into),
+            version: *version,
+            deleted: *deleted,
+            promised,
+            promised_hold: loosest_on_outage == OnOutage::Hold,
+            promised_observe: loosest_mode == Mode::Observe,
+            promised_looser_parts: has_higher_class_or_key_cap,
+        }
+    }
+}
+
+impl From<pb::LimitRecord> for Limit {
+    fn from(stored: pb::LimitRecord) -> Self {
+        let pb::LimitRecord {
+            max_concurrent,
+            lease_ttl_ms,
+            grace_ms,
+            hold,
+            observe,
+            classes,
+            per_key_max,
+            key_overrides,
+            by_caller,
+            temporary,
+            version,
+            deleted,
+            promised,
+            promised_hold,
+            promised_observe,
+            promised_looser_parts,
+        } = stored;
+        let settings = Settings {
+            max_concurrent,
+            lease_ttl: duration(lease_ttl_ms),
+            grace: duration(grace_ms),
+            on_outage: on_outage(hold),
+            mode: mode(observe),
+            classes: convert_values(classes),
+            per_key_max,
+            key_overrides,
+            fairness: fairness(by_caller),
+        };
+        let loosest = Loosest {
+            max_concurrent: promised,
+            on_outage: on_outage(promised_hold),
+            mode: mode(promised_observe),
+            has_higher_class_or_key_cap: promised_looser_parts,
+        };
+        let definition = Definition { settings, temporary: temporary.map(Into::into) };
+        Self { definition, version, loosest, deleted, leases: BTreeSet::new() }
+    }
+}
+
+impl Definition {
+    /// What its lists take when stored. Every release must work this out alike, or replicas would disagree on
+    /// whether a change fits.
+    pub(in crate::state) fn list_bytes(&self) -> usize {
+        let Settings { classes, key_overrides, .. } = &self.settings;
+        let classes =
+            classes.iter().map(|(name, class)| name.len() + pb::ClassRecord::from(*class).encoded_len());
+        let entries =
+            classes.chain(key_overrides.keys().map(String::len)).map(|bytes| bytes + ENTRY_OVERHEAD);
+        entries.chain(self.temporary.clone().map(|it| pb::Temporary::from(it).encoded_len())).sum()
+    }
+}
+
+impl From<Temporary> for pb::Temporary {
+    fn from(Temporary { displaced, until_unix_ms }: Temporary) -> Self {
+        Self { lasting: Some(displaced.into()), until_unix_ms }
+    }
+}
+
+impl From<pb::Temporary> for Temporary {
+    fn from(pb::Temporary { lasting, until_unix_ms }: pb::Temporary) -> Self {
+        Self { displaced: lasting.unwrap_or_default().into(), until_unix_ms }
+    }
+}
+
+fn on_outage(hold: bool) -> OnOutage {
+    if hold { OnOutage::Hold } else { OnOutage::Stop }
+}
+
+fn mode(observe: bool) -> Mode {
+    if observe { Mode::Observe } else { Mode::Enforce }
+}
+
+fn fairness(by_caller: bool) -> Fairness {
+    if by_caller { Fairness::Callers } else { Fairness::Pods }
+}
