@@ -8,7 +8,6 @@ use super::*;
 fn name() -> LimitName {
     "v".parse().unwrap()
 }
-use crate::state::{Class, OpenLease, Patch};
 
 #[derive(Default)]
 struct Log {
@@ -196,4 +195,20 @@ fn reservations_past_the_cap_are_refused_but_a_lowering_under_them_is_not() {
     log.set(classes(&[("a", 6, None), ("b", 4, None)])).unwrap();
     log.set_cap(1);
     assert_eq!(log.limit().settings().classes.len(), 2);
+}
+
+/// The fixtures are of one node, which never hands over, so their logs cannot have every kind of entry.
+#[test]
+fn the_entries_of_version_2_keep_their_bytes() {
+    let lease = LeaseId(7);
+    for (change, bytes) in [
+        (Change::RaiseVersion(Version(2)), &[0x7a, 2, 8, 2][..]),
+        (Change::SetCapabilities(lease, Capabilities(5)), &[0x82, 1, 4, 8, 7, 16, 5]),
+        (Change::ShortenLease { lease, version: 9 }, &[0x8a, 1, 4, 8, 7, 16, 9]),
+        (Change::LowerCeilings(vec![(SlotRef::new(7, 3), 2)]), &[0x92, 1, 8, 10, 6, 8, 7, 16, 3, 24, 2]),
+    ] {
+        let command = Command { change: Some(change), ..Default::default() };
+        assert_eq!(Command::decode(bytes).unwrap(), command);
+        assert_eq!(command.encode(), bytes);
+    }
 }
