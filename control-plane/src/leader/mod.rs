@@ -296,7 +296,11 @@ impl Leader {
             }
             // The agent may have stated others while this entry was on its way.
             Ok(Applied::CapabilitiesSet(id)) => self.record_capabilities(*id, state),
-            Ok(Applied::LeaseShortened(id)) => self.leases.reschedule(*id, state),
+            // The entry may have taken longer than the lease now lasts.
+            Ok(Applied::LeaseShortened(id)) => {
+                self.leases.reschedule(*id, state);
+                self.expire_leases(now, state);
+            }
             Ok(Applied::Nothing | Applied::MemberChanged) | Err(_) => {}
         }
         let Some(open) = request_id.and_then(|id| self.proposals.take_open(id)) else { return };
@@ -333,7 +337,7 @@ impl Leader {
         }
     }
 
-    fn keep_time(&mut self, now: Moment, state: &State) {
+    fn expire_leases(&mut self, now: Moment, state: &State) {
         while let Some(id) = self.leases.pop_expired(now, state) {
             if let Some(LeaseState { limit, pod, .. }) = self.leases.get(id) {
                 tracing::warn!(lease = id.0, %limit, ?pod, "lease expired");
@@ -341,6 +345,10 @@ impl Leader {
             self.counters.expiries += 1;
             self.propose_end(id, LeaseEvent::Expiry);
         }
+    }
+
+    fn keep_time(&mut self, now: Moment, state: &State) {
+        self.expire_leases(now, state);
         self.sessions
             .find_silent(now)
             .into_iter()

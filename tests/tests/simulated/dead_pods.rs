@@ -151,6 +151,22 @@ fn a_long_grace_is_waited_for_only_until_a_new_agent_has_ended_the_calls_that_be
 }
 
 #[test]
+fn a_lease_expires_at_once_if_its_shortening_is_applied_after_the_shorter_wait_is_over() {
+    let grace = |seconds| Patch { grace: Some(secs(seconds)), ..Default::default() };
+    let mut world = idle_fleet(10, grace(600), 1);
+    world.offer(0, 0, 1, secs(5), QUEUED);
+    world.run_for(secs(1));
+    world.set(0, grace(5));
+    world.run_for(secs(1));
+    (0..world.nodes.len()).for_each(|node| world.stall_disk(node, secs(40)));
+    world.run_for(secs(10));
+    world.kill_pod(0);
+    world.run_for(secs(29));
+    assert_eq!((world.count("wait for a lease shortened"), world.count("expiry")), (0, 0));
+    world.expect("its expiry", secs(2), |world| world.committed_state().leases.count() == 0);
+}
+
+#[test]
 fn a_pod_that_keeps_dying_has_one_share_over_all_its_keys() {
     let mut world = fleet(50, &[0.0; 10]);
     let mut pod = 9;
