@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeMap,
     iter::repeat_with,
-    ops::Range,
+    ops::{ControlFlow, Range},
     panic::catch_unwind,
     sync::{
         Arc, Mutex,
@@ -100,22 +100,30 @@ pub const MUST_REACH: &[&str] = &[
 
 pub type Tally = BTreeMap<&'static str, u64>;
 
-/// Adds up what the seeds reached, or gives the first that is seen to fail.
-pub fn run_many(seeds: Range<u64>, threads: usize) -> Result<Tally, u64> {
-    let (next, total) = (AtomicU64::new(seeds.start), Mutex::new(Ok(Tally::new())));
+/// Adds up what the seeds reached. A seed that fails goes to `on_failure`, which says whether to go on.
+pub fn run_many(
+    seeds: Range<u64>,
+    threads: usize,
+    on_failure: impl Fn(u64) -> ControlFlow<()> + Sync,
+) -> Result<Tally, Vec<u64>> {
+    let (next, total, failed) =
+        (AtomicU64::new(seeds.start), Mutex::new(Tally::new()), Mutex::new(Vec::new()));
     let work = || {
         for seed in repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| seeds.contains(seed)) {
-            match (catch_unwind(|| run(seed, None)), &mut *total.lock().unwrap()) {
-                (Ok(tally), Ok(total)) => {
-                    tally.into_iter().for_each(|(what, n)| *total.entry(what).or_default() += n)
+            let Ok(tally) = catch_unwind(|| run(seed, None)) else {
+                failed.lock().unwrap().push(seed);
+                if on_failure(seed).is_break() {
+                    next.store(seeds.end, Relaxed);
                 }
-                (Err(_), total @ Ok(_)) => return *total = Err(seed),
-                (_, Err(_)) => return,
-            }
+                continue;
+            };
+            let mut total = total.lock().unwrap();
+            tally.into_iter().for_each(|(what, n)| *total.entry(what).or_default() += n);
         }
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
-    total.into_inner().unwrap()
+    let failed = failed.into_inner().unwrap();
+    if failed.is_empty() { Ok(total.into_inner().unwrap()) } else { Err(failed) }
 }
 
 /// Panics if any check fails.

@@ -1,12 +1,13 @@
 //! A fixed set of the fault simulator's seeds.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, ops::ControlFlow, rc::Rc};
 
 use fleetcap_tests::sim::campaign::{self, MUST_REACH};
 
 #[test]
 fn the_cap_holds_under_every_fault_and_everything_recovers() {
-    let tally = campaign::run_many(0..1_200, 2).unwrap_or_else(|seed| {
+    let tally = campaign::run_many(0..1_200, 2, |_| ControlFlow::Break(())).unwrap_or_else(|failed| {
+        let seed = failed[0];
         panic!("replay it with: cargo run --release -p fleetcap-tests --bin lab -- simulate --trace {seed}")
     });
     let unreached: Vec<_> = MUST_REACH.iter().filter(|what| !tally.contains_key(*what)).collect();

@@ -1,6 +1,6 @@
 //! Runs as many seeds as one likes, or replays one with its trace.
 
-use std::{num::NonZero, process::ExitCode};
+use std::{num::NonZero, ops::ControlFlow, process::ExitCode};
 
 use fleetcap_tests::sim::campaign::{self, MUST_REACH};
 
@@ -21,15 +21,19 @@ pub fn run(args: &Args) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-    match campaign::run_many(args.first..args.first + args.seeds, threads) {
+    let report = |seed| {
+        println!("seed {seed} failed; replay it with --trace {seed}");
+        ControlFlow::Continue(())
+    };
+    match campaign::run_many(args.first..args.first + args.seeds, threads, report) {
         Ok(tally) => {
             let count = |what| tally.get(what).copied().unwrap_or(0);
             MUST_REACH.iter().for_each(|what| println!("{:>12}  {what}", count(what)));
             println!("{} seeds passed with no violation", args.seeds);
             ExitCode::from(u8::from(MUST_REACH.iter().any(|what| count(what) == 0)))
         }
-        Err(seed) => {
-            println!("seed {seed} failed; replay it with --trace {seed}");
+        Err(failed) => {
+            println!("{} of {} seeds failed", failed.len(), args.seeds);
             ExitCode::FAILURE
         }
     }
