@@ -10,7 +10,7 @@ use fleetcap_proto::{
     timing::with_clock_margin,
 };
 use prost::Message;
-use raft::prelude::{HardState, Snapshot};
+use raft::prelude::HardState;
 
 use crate::{
     checksum::{sealed, unsealed},
@@ -89,14 +89,10 @@ impl Contents {
     /// What the founder's empty disk must take. Indexes go on from the backup's, so versions do too.
     pub fn first_batch(self, cluster: &Cluster, wait: Duration) -> Batch {
         let state = self.state.with_restore_wait(wait).or_founded_by(cluster);
-        let mut snapshot = Snapshot { data: state.encode().into(), ..Default::default() };
-        let position = snapshot.mut_metadata();
-        (position.index, position.term) = (self.index, 1);
-        position.set_conf_state(state.members.conf_state());
         let hard_state = HardState { term: 1, commit: self.index, ..Default::default() };
         Batch {
             hard_state,
-            snapshot: Some(snapshot),
+            snapshot: Some(state.snapshot(self.index, 1)),
             discard_log: true,
             entries: Vec::new(),
             version: state.version,

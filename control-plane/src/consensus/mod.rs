@@ -252,12 +252,11 @@ impl Consensus {
         applied.saturating_sub(self.node.store().snapshot_index())
     }
 
-    /// `image` and `members` are the state just after `entry`.
-    pub fn compact(&mut self, entry: &Entry, image: Vec<u8>, members: ConfState, trailing: u64) {
-        let mut snapshot = Snapshot { data: image.into(), ..Default::default() };
-        let position = snapshot.mut_metadata();
-        (position.index, position.term) = (entry.index, entry.term);
-        position.set_conf_state(members);
+    pub fn compact(&mut self, snapshot: Snapshot, trailing: u64) {
+        // A later one came from the leader, or with a change of members, while this one was being encoded.
+        if snapshot.get_metadata().index <= self.node.store().snapshot_index() {
+            return;
+        }
         self.node.mut_store().compact(snapshot.clone(), trailing);
         self.writes.compact(snapshot);
     }

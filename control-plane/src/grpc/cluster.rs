@@ -8,6 +8,7 @@ use fleetcap_proto::{
     words::MemberRole,
 };
 use fleetcap_transport::Address;
+use tokio::task::spawn_blocking;
 use tokio_stream::StreamExt;
 use tonic::{Code, Request, Response, Status};
 
@@ -17,6 +18,7 @@ use super::{
     route::{LEADER_TIMEOUT, Repeat, pass_of, relayed, wrong_reply},
 };
 use crate::{
+    backup,
     fault::{Fault, parse_name},
     replica::{self, Goal, Query, Reply},
     runtime::node::Leadership,
@@ -121,9 +123,13 @@ impl ClusterService for Api {
                     Client::new(self.node.dial(&address)).backup(relayed(pass, BackupRequest {})).await?;
                 return pieces.into_inner().collect::<Result<Vec<_>, _>>().await;
             }
-            let Reply::Backup(file) = self.node.request(replica::Request::Query(Query::Backup)).await? else {
+            let Reply::Backup { state, index } =
+                self.node.request(replica::Request::Query(Query::Backup)).await?
+            else {
                 return Err(wrong_reply());
             };
+            let file = spawn_blocking(move || backup::write(&state, index)).await;
+            let file = file.map_err(|error| Status::internal(error.to_string()))?;
             Ok(file.chunks(BACKUP_PIECE_BYTES).map(|piece| BackupResponse { piece: piece.into() }).collect())
         };
         let pieces =

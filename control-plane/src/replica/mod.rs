@@ -18,7 +18,7 @@ use fleetcap_proto::{
     v1::{GetStatusResponse, Member, ToLeader},
     words::MemberRole,
 };
-use raft::prelude::{Entry, Message};
+use raft::prelude::{Entry, Message, Snapshot};
 
 use leading::Leading;
 pub use members::Goal;
@@ -52,6 +52,7 @@ pub struct Replica {
     consensus: Consensus,
     state: State,
     applied: u64,
+    is_encoding: bool,
     wall_clock: WallClock,
     leading: Option<Leading>,
     outputs: VecDeque<Output>,
@@ -62,6 +63,12 @@ pub enum Output {
     Peer(Message),
     /// Answer with [`Replica::handle_written`] once it is durable.
     Write(Batch),
+    /// Answer with [`Replica::handle_encoded`]. It takes as long as the state is large, so do it on another task.
+    Encode {
+        state: Box<State>,
+        index: u64,
+        term: u64,
+    },
     Stream(StreamOutput),
     Reply(RequestId, Result<Reply, Fault>),
 }
@@ -98,6 +105,7 @@ impl Replica {
                 &config.logger,
             ),
             state,
+            is_encoding: false,
             wall_clock: WallClock::default(),
             leading: None,
             outputs: VecDeque::new(),
@@ -115,6 +123,11 @@ impl Replica {
 
     pub fn handle_written(&mut self) {
         self.consensus.handle_written();
+    }
+
+    pub fn handle_encoded(&mut self, snapshot: Snapshot) {
+        self.is_encoding = false;
+        self.compact(snapshot);
     }
 
     pub fn handle_stream_opened(&mut self, now: Moment, stream: StreamId, access: Arc<Access>) {
@@ -312,19 +325,20 @@ impl Replica {
 
         // A snapshot costs as much as the state is large, so a larger state waits for more entries.
         let interval = self.snapshot_every.max(self.state.record_count() as u64 / 4);
-        // raft-rs makes a new member throw away a snapshot that does not list it.
-        if members_changed || self.consensus.entries_since_snapshot(self.applied) >= interval {
-            self.consensus.compact(
-                entry,
-                self.state.encode(),
-                self.state.members.conf_state(),
-                self.snapshot_every / 10,
-            );
-        }
+        let (index, term) = (entry.index, entry.term);
         if members_changed {
+            // raft-rs makes a new member throw away a snapshot that does not list it.
+            self.compact(self.state.snapshot(index, term));
             self.notice_lost_leadership();
+        } else if !self.is_encoding && self.consensus.entries_since_snapshot(index) >= interval {
+            self.is_encoding = true;
+            self.outputs.push_back(Output::Encode { state: self.state.clone().into(), index, term });
         }
         self.change_members(now);
+    }
+
+    fn compact(&mut self, snapshot: Snapshot) {
+        self.consensus.compact(snapshot, self.snapshot_every / 10);
     }
 
     fn confirm(&mut self, now: Moment, round: u64) {

@@ -7,7 +7,6 @@ use prost::Message;
 
 use super::Reply;
 use crate::{
-    backup,
     fault::Fault,
     insight::View,
     state::{
@@ -54,7 +53,7 @@ impl Query {
             Self::Barrier => Reply::Done,
             Self::Limit(name) => Reply::Limit(Box::new(view.picture(&name)?)),
             Self::Advice(name) => Reply::Advice(Box::new(view.advice(&name)?)),
-            Self::Backup => Reply::Backup(backup::write(state, applied)),
+            Self::Backup => Reply::Backup { state: state.clone().into(), index: applied },
             Self::Rehearsal { limits, prune } => {
                 Reply::Changes(state.rehearse(limits, prune)?.into_iter().map(show_revision).collect())
             }

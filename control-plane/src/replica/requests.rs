@@ -10,7 +10,7 @@ use crate::{
     fault::Fault,
     insight::View,
     leader::Proposals,
-    state::{Applied, Author, Change, public::show_revision, stored::store_named},
+    state::{Applied, Author, Change, State, public::show_revision, stored::store_named},
 };
 
 /// Under the most that an entry may take, and above the largest single limit.
@@ -43,7 +43,11 @@ pub enum Reply {
     Limits(v1::ListLimitsResponse),
     Leases(v1::ListLeasesResponse),
     History(v1::ListHistoryResponse),
-    Backup(Vec<u8>),
+    /// The state as of that entry. Encoding it here would hold renewals up.
+    Backup {
+        state: Box<State>,
+        index: u64,
+    },
 }
 
 impl Requests {

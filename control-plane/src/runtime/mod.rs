@@ -18,6 +18,7 @@ use std::{
 };
 
 use fleetcap_proto::{Moment, v1::HoldResponse};
+use raft::prelude::Snapshot;
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -47,6 +48,7 @@ pub struct Runtime {
     peers: Peers,
     disk: SyncSender<Batch>,
     written: mpsc::Receiver<io::Result<()>>,
+    encoding: JoinSet<Snapshot>,
     streams: BTreeMap<StreamId, AgentSink>,
     replies: BTreeMap<RequestId, oneshot::Sender<Result<Reply, Fault>>>,
     requests_made: u64,
@@ -78,6 +80,7 @@ impl Runtime {
             origin: Instant::now(),
             disk,
             written,
+            encoding: JoinSet::new(),
             streams: BTreeMap::new(),
             replies: BTreeMap::new(),
             requests_made: 0,
@@ -104,6 +107,10 @@ impl Runtime {
                     Some(Ok(())) => self.replica.handle_written(),
                     Some(Err(error)) => return error,
                     None => return io::Error::other("the disk thread panicked"),
+                },
+                Some(encoded) = self.encoding.join_next() => match encoded {
+                    Ok(snapshot) => self.replica.handle_encoded(snapshot),
+                    Err(error) => return error.into(),
                 },
                 _ = peer_inputs.recv_many(&mut from_peers, MAX_INPUTS_PER_TURN) => {}
                 _ = inputs.recv_many(&mut from_clients, MAX_INPUTS_PER_TURN) => {}
@@ -173,6 +180,9 @@ impl Runtime {
             Output::Peer(message) => self.peers.send(&message),
             // If the thread is gone, the loop is about to hear of it.
             Output::Write(batch) => drop(self.disk.try_send(batch)),
+            Output::Encode { state, index, term } => {
+                self.encoding.spawn_blocking(move || state.snapshot(index, term));
+            }
             Output::Reply(id, reply) => drop(self.replies.remove(&id).map(|waiting| waiting.send(reply))),
             Output::Stream(StreamOutput::Send(id, message)) => {
                 self.node.metrics.count_sent(&message);

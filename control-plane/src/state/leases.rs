@@ -9,7 +9,8 @@ use crate::fault::Fault;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Leases {
-    by_id: BTreeMap<LeaseId, Lease>,
+    /// Shared, so that a copy of the state costs little.
+    by_id: BTreeMap<LeaseId, Arc<Lease>>,
     ceiling_count: usize,
 }
 
@@ -36,11 +37,11 @@ pub struct Ceiling {
 
 impl Leases {
     pub fn get(&self, id: LeaseId) -> Option<&Lease> {
-        self.by_id.get(&id)
+        self.by_id.get(&id).map(Arc::as_ref)
     }
 
     pub fn all(&self) -> impl Iterator<Item = (LeaseId, &Lease)> {
-        self.by_id.iter().map(|(id, lease)| (*id, lease))
+        self.by_id.iter().map(|(id, lease)| (*id, &**lease))
     }
 
     pub fn ids_after(&self, id: LeaseId) -> impl Iterator<Item = LeaseId> {
@@ -74,15 +75,17 @@ impl Leases {
 
     pub(super) fn insert(&mut self, id: LeaseId, lease: Lease) {
         self.ceiling_count += lease.ceilings.len();
-        self.by_id.insert(id, lease);
+        self.by_id.insert(id, lease.into());
     }
 
-    pub(super) fn remove(&mut self, id: LeaseId) -> Option<Lease> {
+    pub(super) fn remove(&mut self, id: LeaseId) -> Option<Arc<Lease>> {
         self.by_id.remove(&id).inspect(|lease| self.ceiling_count -= lease.ceilings.len())
     }
 
     pub(super) fn set_ceiling(&mut self, slot: SlotRef, name: SlotName, permits: u32) -> Applied {
-        let Some(Lease { ceilings, .. }) = self.by_id.get_mut(&slot.lease) else { return Applied::Nothing };
+        let Some(Lease { ceilings, .. }) = self.by_id.get_mut(&slot.lease).map(Arc::make_mut) else {
+            return Applied::Nothing;
+        };
         self.ceiling_count -= ceilings.len();
         match permits {
             0 => ceilings.remove(&slot.slot),
@@ -99,22 +102,22 @@ impl Leases {
     }
 
     pub(super) fn set_capabilities(&mut self, id: LeaseId, capabilities: Capabilities) {
-        self.by_id.entry(id).and_modify(|lease| lease.capabilities = capabilities);
+        self.by_id.entry(id).and_modify(|lease| Arc::make_mut(lease).capabilities = capabilities);
     }
 
     pub(super) fn lengthen(&mut self, id: LeaseId, lifetime: Duration) {
-        self.by_id
-            .entry(id)
-            .and_modify(|lease| lease.longest_lifetime = lease.longest_lifetime.max(lifetime));
+        if let Some(lease) = self.by_id.get_mut(&id).filter(|lease| lease.longest_lifetime < lifetime) {
+            Arc::make_mut(lease).longest_lifetime = lifetime;
+        }
     }
 
     pub(super) fn shorten(&mut self, id: LeaseId, lifetime: Duration) -> Applied {
-        self.by_id.entry(id).and_modify(|lease| lease.longest_lifetime = lifetime);
+        self.by_id.entry(id).and_modify(|lease| Arc::make_mut(lease).longest_lifetime = lifetime);
         Applied::LeaseShortened(id)
     }
 
     pub(super) fn evict(&mut self, id: LeaseId) -> Result<&Lease, Fault> {
-        let lease = self.by_id.get_mut(&id).ok_or(Fault::UnknownLease(id))?;
+        let lease = self.by_id.get_mut(&id).map(Arc::make_mut).ok_or(Fault::UnknownLease(id))?;
         lease.evicted = true;
         Ok(lease)
     }

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Bound,
+    sync::Arc,
 };
 
 use fleetcap_proto::{LeaseId, LimitName, words::Action};
@@ -16,7 +17,8 @@ const MAX_LIST_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
-    by_name: BTreeMap<LimitName, Limit>,
+    /// Shared, so that a copy of the state costs little.
+    by_name: BTreeMap<LimitName, Arc<Limit>>,
     /// Those that are under a temporary change, by when it ends.
     temporaries: BTreeSet<(u64, LimitName)>,
     list_bytes: usize,
@@ -32,7 +34,7 @@ pub(super) struct Edit {
 impl Limits {
     /// Tombstones included.
     pub fn get(&self, name: &LimitName) -> Option<&Limit> {
-        self.by_name.get(name)
+        self.by_name.get(name).map(Arc::as_ref)
     }
 
     pub fn live(&self, name: &LimitName) -> Result<&Limit, Fault> {
@@ -41,7 +43,9 @@ impl Limits {
 
     /// In name order, tombstones included.
     pub fn after(&self, name: &str) -> impl Iterator<Item = (&LimitName, &Limit)> + use<'_> {
-        self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded))
+        self.by_name
+            .range::<str, _>((Bound::Excluded(name), Bound::Unbounded))
+            .map(|(name, limit)| (name, &**limit))
     }
 
     pub fn live_after(&self, name: &str) -> impl Iterator<Item = (&LimitName, &Limit)> + use<'_> {
@@ -132,7 +136,7 @@ impl Limits {
 
     /// R8: a mark counts only for the very version that the leader saw obeyed.
     pub(super) fn mark_enforced(&mut self, name: LimitName, version: u64) -> Applied {
-        match self.by_name.get_mut(&name) {
+        match self.get_mut(&name) {
             Some(limit) if limit.version == version => {
                 limit.mark_enforced();
                 Applied::Enforced(name)
@@ -143,7 +147,7 @@ impl Limits {
 
     /// With no leases there is nothing to drain.
     pub(super) fn finish_if_unleased(&mut self, name: &LimitName) {
-        match self.by_name.get_mut(name).filter(|limit| limit.leases.is_empty()) {
+        match self.get_mut(name).filter(|limit| limit.leases.is_empty()) {
             Some(limit) if limit.deleted => drop(self.remove(name)),
             Some(limit) => limit.mark_enforced(),
             None => {}
@@ -151,18 +155,22 @@ impl Limits {
     }
 
     pub(super) fn add_lease(&mut self, name: &LimitName, id: LeaseId) {
-        self.by_name.get_mut(name).expect("every lease has its limit").leases.insert(id);
+        self.get_mut(name).expect("every lease has its limit").leases.insert(id);
     }
 
     pub(super) fn remove_lease(&mut self, name: &LimitName, id: LeaseId) {
-        self.by_name.get_mut(name).expect("every lease has its limit").leases.remove(&id);
+        self.get_mut(name).expect("every lease has its limit").leases.remove(&id);
     }
 
     pub(super) fn insert(&mut self, name: LimitName, limit: Limit) {
         self.temporaries
             .extend(limit.definition.temporary.as_ref().map(|it| (it.until_unix_ms, name.clone())));
         self.list_bytes += limit.definition.list_bytes();
-        self.by_name.insert(name, limit);
+        self.by_name.insert(name, limit.into());
+    }
+
+    fn get_mut(&mut self, name: &LimitName) -> Option<&mut Limit> {
+        self.by_name.get_mut(name).map(Arc::make_mut)
     }
 
     fn remove(&mut self, name: &LimitName) -> Option<Limit> {
@@ -171,7 +179,7 @@ impl Limits {
             self.temporaries.remove(&(temporary.until_unix_ms, name.clone()));
         }
         self.list_bytes -= limit.definition.list_bytes();
-        Some(limit)
+        Some(Arc::unwrap_or_clone(limit))
     }
 
     fn definition(&self, name: &LimitName) -> Option<&Definition> {

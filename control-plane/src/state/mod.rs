@@ -23,6 +23,7 @@ use fleetcap_proto::{
     words::Mode,
 };
 use prost::Message;
+use raft::prelude::Snapshot;
 
 pub use command::{Author, Change, Command, OpenLease, SetLimit};
 pub use history::{Difference, History, Record, Revision};
@@ -218,6 +219,15 @@ impl State {
 
     pub fn encode(&self) -> Vec<u8> {
         self.image().encode_to_vec()
+    }
+
+    /// `index` and `term` are those of the last entry that was applied.
+    pub fn snapshot(&self, index: u64, term: u64) -> Snapshot {
+        let mut snapshot = Snapshot { data: self.encode().into(), ..Default::default() };
+        let position = snapshot.mut_metadata();
+        (position.index, position.term) = (index, term);
+        position.set_conf_state(self.members.conf_state());
+        snapshot
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {

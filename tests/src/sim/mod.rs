@@ -134,6 +134,7 @@ enum NodeEvent {
     Wake,
     Peer(PeerInput),
     Written { life: u64 },
+    Encoded { life: u64, snapshot: Box<raft::prelude::Snapshot> },
 }
 
 enum PodEvent {

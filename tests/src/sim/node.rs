@@ -132,8 +132,11 @@ impl World {
             NodeEvent::Written { life } if life == node.life => {
                 self.drive_node(index, |replica, _| replica.handle_written())
             }
+            NodeEvent::Encoded { life, snapshot } if life == node.life => {
+                self.drive_node(index, |replica, _| replica.handle_encoded(*snapshot))
+            }
             NodeEvent::Peer(input) => self.drive_node(index, |replica, now| replica.handle_peer(now, input)),
-            NodeEvent::Wake | NodeEvent::Written { .. } => {}
+            NodeEvent::Wake | NodeEvent::Written { .. } | NodeEvent::Encoded { .. } => {}
         }
     }
 
@@ -212,6 +215,12 @@ impl World {
                 let delay = self.between(self.disk_write / 2, self.disk_write * 3 / 2)
                     + if self.now < until { slower } else { Duration::ZERO };
                 self.after(delay, Event::DiskDone { node: index, life: self.nodes[index].life });
+            }
+            Output::Encode { state, index: applied, term } => {
+                let longest = millis(if self.random.u32(0..8) == 0 { 3_000 } else { 20 });
+                let delay = self.between(Duration::ZERO, longest);
+                let (life, snapshot) = (self.nodes[index].life, state.snapshot(applied, term).into());
+                self.after(delay, Event::Node(index, NodeEvent::Encoded { life, snapshot }));
             }
             Output::Reply(id, reply) => self.handle_reply(index, id, reply),
             Output::Stream(StreamOutput::Send(stream, message)) => {

@@ -344,9 +344,13 @@ proptest! {
                 }
                 replica.handle_timeout(now);
                 while let Some(output) = replica.poll(now) {
-                    if let Output::Write(batch) = output {
-                        disk.write(&batch).unwrap();
-                        writing = true;
+                    match output {
+                        Output::Write(batch) => {
+                            disk.write(&batch).unwrap();
+                            writing = true;
+                        }
+                        Output::Encode { state, index, term } => replica.handle_encoded(state.snapshot(index, term)),
+                        _ => {}
                     }
                 }
             }
