@@ -22,15 +22,15 @@ use super::{
     trace,
 };
 
-const MAX_RECORDS_TO_DIGEST: usize = 1_000;
+const MAX_RECORDS_TO_KEEP: usize = 1_000;
 const LARGE_STATE_INTERVAL: Duration = millis(250);
 
 pub struct Checker {
     pub limits: Vec<Promise>,
     /// The latest term in which any node has served as leader.
     pub latest_term: u64,
-    /// The committed log, from index 1, each entry with a digest of the state after it if that is small.
-    log: Vec<(Entry, Option<u32>)>,
+    /// The committed log, from index 1, each entry with the state after it if that is small.
+    log: Vec<(Entry, Option<State>)>,
     asked: Asked,
     /// Only for comparing replicas, and for tests to read. No bound comes from it.
     state: State,
@@ -61,7 +61,7 @@ impl Checker {
     /// A new cluster goes on from the last entry, with this state. The promise still covers the old one's calls.
     pub fn follow_restore(&mut self, state: State) {
         let index = self.log.len();
-        self.log[index - 1].1 = digest(&state);
+        self.log[index - 1].1 = copy_if_small(&state);
         self.asked.follow_restore(state.version > Version::FIRST);
         (self.state, self.latest_term, self.members_changed) = (state, 0, (index as u64, 1));
     }
@@ -82,9 +82,9 @@ impl Checker {
     }
 }
 
-/// Digesting a large state at every entry would take quadratic time.
-fn digest(state: &State) -> Option<u32> {
-    (state.record_count() <= MAX_RECORDS_TO_DIGEST).then(|| crc32fast::hash(&state.encode()))
+/// Comparing a large state at every entry would take quadratic time.
+fn copy_if_small(state: &State) -> Option<State> {
+    (state.record_count() <= MAX_RECORDS_TO_KEEP).then(|| state.clone())
 }
 
 impl World {
@@ -167,8 +167,8 @@ impl World {
         }
         let state = node.replica.as_ref().unwrap().state();
         match self.checker.log.get((applied as usize).wrapping_sub(1)) {
-            Some((_, expected @ Some(_))) if applied != checked => {
-                assert_eq!(digest(state), *expected, "node {index} has another state at {applied}");
+            Some((_, Some(expected))) if applied != checked => {
+                assert!(state == expected, "node {index} has another state at {applied}");
             }
             // A large one is compared whole, a few times a second, whenever the node has caught up.
             Some((_, None)) if applied == self.checker.log.len() as u64 => {
@@ -211,7 +211,7 @@ impl World {
                 promise.absent_at = entry.index;
             }
         }
-        let state = digest(&checker.state);
+        let state = copy_if_small(&checker.state);
         checker.log.push((entry, state));
 
         match outcome {
