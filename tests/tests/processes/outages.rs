@@ -132,7 +132,12 @@ async fn restarting_every_node_with_all_permits_out_grants_nothing_twice() {
     for from_snapshot in [false, true] {
         if from_snapshot {
             crate::cluster::create_limits(&fleet, 10_100).await;
-            assert!(fleet.cluster.nodes.iter().any(crate::cluster::has_snapshot));
+            // Once it is encoded, it goes to disk with the next entry.
+            wait_for("a snapshot", async || {
+                set_lasting(&fleet, 50).await;
+                fleet.cluster.nodes.iter().all(crate::cluster::has_snapshot).then_some(())
+            })
+            .await;
         }
         fleet.cluster.kill().await;
         fleet.cluster.start().await.unwrap();
