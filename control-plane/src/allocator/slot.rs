@@ -31,6 +31,8 @@ pub struct SlotState {
     pub keeps: bool,
     /// How many of its permits it may begin another call on. The rest come back as their calls end.
     pub reuse: u32,
+    /// It has been drained since it was last sent a recall. A drain has no answer, so idle permits may be on their way.
+    pub was_drained: bool,
     /// Until then, a permit that was fetched for its next try is left alone.
     pub spared_until: Option<Moment>,
     pub recall: Option<PendingRecall>,
@@ -90,6 +92,7 @@ impl SlotState {
             allowance: None,
             keeps: true,
             reuse: held,
+            was_drained: false,
             spared_until: None,
             recall: None,
             listening: 0,
@@ -132,7 +135,8 @@ impl SlotState {
     /// Whether it may have an idle permit that can be asked for. One with callers waiting has none.
     pub fn can_lend(&self) -> bool {
         let is_left_alone = self.recall.is_some() || self.spared_until.is_some();
-        self.keeps && self.reuse > 0 && !is_left_alone && self.claim.wants.total() == 0
+        let may_have_idle = self.reuse > 0 || (self.was_drained && self.held > 0);
+        self.keeps && may_have_idle && !is_left_alone && self.claim.wants.total() == 0
     }
 
     pub fn is_starved(&self, now: Moment) -> bool {
@@ -171,6 +175,7 @@ impl SlotState {
 
     /// Has it return all but `level` of its permits as their calls end.
     pub fn drain_to(&mut self, level: u32, access: &mut LedgerAccess) {
+        self.was_drained = true;
         access.drain(self.id, std::mem::replace(&mut self.reuse, level) - level);
     }
 
@@ -189,6 +194,7 @@ impl SlotState {
         }
         access.recall(self.id, Recall { permits, last: pending.last, ..Recall::default() });
         self.recall = Some(pending);
+        self.was_drained = false;
     }
 
     /// When something about it next changes by itself.
