@@ -251,19 +251,21 @@ async fn a_grpc_server_and_a_grpc_client_each_answer_with_the_fitting_status() {
 
 #[tokio::test]
 async fn a_grpc_timeout_bounds_the_wait_and_the_call_and_is_passed_on_less_the_wait() {
+    // As async closures these two crash rustc 1.95 in incremental builds.
+    async fn echo(request: Request<()>) -> Result<Response<Body>, Infallible> {
+        match request.uri().path() {
+            "/hang" => std::future::pending().await,
+            _ => Ok(Response::new(request.headers()["grpc-timeout"].to_str().unwrap().to_owned().into())),
+        }
+    }
     let limit = FakeLimit::new(LIMIT, 0);
-    let echo = service_fn(async |request: Request<()>| match request.uri().path() {
-        "/hang" => std::future::pending().await,
-        _ => Ok::<_, Infallible>(Response::new(Body::from(
-            request.headers()["grpc-timeout"].to_str().unwrap().to_owned(),
-        ))),
-    });
-    let service = GrpcLayer::new(limit.bulkhead().with_queue(1, TIMEOUT)).layer(echo);
-    let call = async |path, timeout| {
+    let service = GrpcLayer::new(limit.bulkhead().with_queue(1, TIMEOUT)).layer(service_fn(echo));
+    let call = |path, timeout| {
         let request = Request::post(path)
             .header("content-type", "application/grpc+proto")
             .header("grpc-timeout", timeout);
-        service.clone().oneshot(request.body(()).unwrap()).await.unwrap()
+        let response = tower::Service::call(&mut service.clone(), request.body(()).unwrap());
+        async { response.await.unwrap() }
     };
     assert_eq!(call("/", "20m").await.extensions().get::<Refusal>().unwrap().reason(), Reason::Deadline);
 
