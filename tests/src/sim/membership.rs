@@ -86,15 +86,21 @@ impl World {
         if let Some(goal) = self.replacement() {
             self.pursue(&goal).unwrap();
         }
+        // An addition whose outcome was unknown may have taken effect after its node was switched off.
+        for node in self.operator.given_up.clone() {
+            if self.is_member(node) {
+                self.pursue(&Goal::Remove(self.nodes[node].name.clone())).unwrap();
+            }
+        }
         self.expect("a vote for every member", secs(20), |world| {
             world.committed_state().members.all().values().all(|it| !it.learner)
         });
-        self.running_nodes()
-            .into_iter()
-            .filter(|node| !self.is_member(*node))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|node| self.retire(node));
+        for node in self.running_nodes() {
+            if !self.is_member(node) {
+                self.operator.given_up.push(node);
+                self.retire(node);
+            }
+        }
         assert!(self.is_whole(), "a member is gone for good");
     }
 

@@ -21,6 +21,8 @@ pub struct Operator {
     last_failure: Option<(RequestId, Fault)>,
     /// Nodes to switch off once their removal is acknowledged.
     pub removals: BTreeMap<RequestId, usize>,
+    /// Nodes that were switched off for being no members.
+    pub given_up: Vec<usize>,
 }
 
 impl World {
