@@ -149,7 +149,7 @@ fn tell_listeners(
             let wanted = lacking.min(slot.listening);
             slot.listening -= wanted;
             slot.told_at = now;
-            slot.reuse = slot.reuse.saturating_sub(wanted);
+            slot.cut_reuse(slot.reuse.saturating_sub(wanted));
             access.recall(holder, Recall { permits: wanted, drain: true, wanted, ..Recall::default() });
             wanted
         });

@@ -31,8 +31,8 @@ pub struct SlotState {
     pub keeps: bool,
     /// How many of its permits it may begin another call on. The rest come back as their calls end.
     pub reuse: u32,
-    /// It has been drained since it was last sent a recall. A drain has no answer, so idle permits may be on their way.
-    pub was_drained: bool,
+    /// Its reuse has been cut since it was last sent a recall. A cut has no answer, so idle permits may be on their way.
+    pub may_be_returning_idle: bool,
     /// Until then, a permit that was fetched for its next try is left alone.
     pub spared_until: Option<Moment>,
     pub recall: Option<PendingRecall>,
@@ -92,7 +92,7 @@ impl SlotState {
             allowance: None,
             keeps: true,
             reuse: held,
-            was_drained: false,
+            may_be_returning_idle: false,
             spared_until: None,
             recall: None,
             listening: 0,
@@ -135,8 +135,9 @@ impl SlotState {
     /// Whether it may have an idle permit that can be asked for. One with callers waiting has none.
     pub fn can_lend(&self) -> bool {
         let is_left_alone = self.recall.is_some() || self.spared_until.is_some();
-        let may_have_idle = self.reuse > 0 || (self.was_drained && self.held > 0);
-        self.keeps && may_have_idle && !is_left_alone && self.claim.wants.total() == 0
+        let may_have_idle =
+            (self.keeps && self.reuse > 0) || (self.may_be_returning_idle && self.held > self.reuse);
+        may_have_idle && !is_left_alone && self.claim.wants.total() == 0
     }
 
     pub fn is_starved(&self, now: Moment) -> bool {
@@ -175,8 +176,8 @@ impl SlotState {
 
     /// Has it return all but `level` of its permits as their calls end.
     pub fn drain_to(&mut self, level: u32, access: &mut LedgerAccess) {
-        self.was_drained = true;
-        access.drain(self.id, std::mem::replace(&mut self.reuse, level) - level);
+        access.drain(self.id, self.reuse - level);
+        self.cut_reuse(level);
     }
 
     /// Likewise, and it keeps none idle. That is for the sake of callers in line, so it ends with the stream.
@@ -184,8 +185,14 @@ impl SlotState {
         if self.dialect == Dialect::First {
             return self.drain_to(level, access);
         }
-        (self.keeps, self.reuse) = (false, level);
+        self.cut_reuse(level);
+        self.keeps = false;
         access.stop_keeping(self.id, Some(level));
+    }
+
+    pub fn cut_reuse(&mut self, level: u32) {
+        self.may_be_returning_idle |= self.keeps;
+        self.reuse = level;
     }
 
     pub fn send_recall(&mut self, permits: u32, pending: PendingRecall, access: &mut LedgerAccess) {
@@ -194,7 +201,7 @@ impl SlotState {
         }
         access.recall(self.id, Recall { permits, last: pending.last, ..Recall::default() });
         self.recall = Some(pending);
-        self.was_drained = false;
+        self.may_be_returning_idle = false;
     }
 
     /// When something about it next changes by itself.

@@ -120,14 +120,14 @@ fn an_unknown_class_is_refused_by_name_until_it_is_defined() {
 
 #[test]
 fn a_call_is_not_refused_while_an_idle_permit_is_being_taken_back_for_its_class() {
-    // The slower the disk, the likelier it is that the class's demand is reported before its first ceiling is logged.
-    for disk_write in (0..10).map(|step| millis(1 + 40 * step)) {
-        let mut world = World::new(Setup { disk_write, ..Setup::default() });
+    // The class's demand must be reported with its first borrow, and its ceiling be logged before a drain is answered.
+    for pause in (0..10).map(|step| millis(100 * step)) {
+        let mut world = World::new(Setup { nodes: 1, round_trip: millis(20), ..Setup::default() });
         world.set(0, Patch { max_concurrent: Some(1), ..classes((0, 0, None, 1), (1, 1, None, 1)) });
         let [holder, caller] = [world.add_pod(), world.add_pod()];
         world.run_for(secs(5));
         world.offer(holder, 0, 1, millis(10), QUEUED);
-        world.run_for(secs(5));
+        world.run_for(secs(5) + pause);
         assert_eq!(crate::permits_of(&world, holder), 1);
         world.offer_as(caller, ("jobs", ""), 1, secs(5), Wait::Borrow);
         world.expect("the call", secs(1), |world| world.in_flight(0) == 1);
