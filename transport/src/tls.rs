@@ -8,7 +8,7 @@ use std::{
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
-    crypto::CryptoProvider,
+    crypto::{CryptoProvider, SupportedKxGroup, ring::kx_group},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
@@ -16,9 +16,14 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
 };
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
 use crate::Reloading;
+
+/// The quick ones first.
+static KEY_EXCHANGES: [&dyn SupportedKxGroup; 3] =
+    [kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+static QUICK_KEY_EXCHANGES: &[&dyn SupportedKxGroup] = KEY_EXCHANGES.split_at(2).0;
 
 /// A certificate, with any intermediates after it, and its key.
 #[derive(Clone, Debug)]
@@ -34,7 +39,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 /// A listener's TLS. Each new connection gets the files as they are then.
 #[derive(Clone)]
-pub struct Acceptor(Arc<Reloading<ServerConfig>>);
+pub struct Acceptor(Arc<Reloading<ServerConfigs>>);
+
+/// rustls picks P-384 whenever both ends have it, whatever their order. Such a handshake takes milliseconds, and a whole
+/// fleet makes them at once. So only a client that has no quicker key exchange is offered it.
+struct ServerConfigs {
+    quick: Arc<ServerConfig>,
+    any: Arc<ServerConfig>,
+}
 
 /// What a listener asks of clients, and whose certificates it believes.
 #[derive(Clone)]
@@ -51,30 +63,22 @@ impl Acceptor {
         protocols: &'static [&str],
     ) -> Result<Self, String> {
         let load = move || {
-            let verifier = |ca| {
-                roots_in(ca)
-                    .map(|roots| WebPkiClientVerifier::builder_with_provider(roots.into(), provider()))
+            let config = |key_exchanges| {
+                let mut config = server_config(&identity, &clients, provider(key_exchanges))?;
+                config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+                Ok::<_, String>(Arc::new(config))
             };
-            let verifier = match &clients {
-                ClientCertificates::Ignored => Ok(WebPkiClientVerifier::no_client_auth()),
-                ClientCertificates::Optional(ca) => verifier(ca)?.allow_unauthenticated().build(),
-                ClientCertificates::Required(ca) => verifier(ca)?.build(),
-            };
-            let builder = ServerConfig::builder_with_provider(provider())
-                .with_safe_default_protocol_versions()
-                .map_err(text)?;
-            let mut config = identity.load(|chain, key| {
-                let verifier = verifier.map_err(|problem| rustls::Error::General(text(problem)))?;
-                builder.with_client_cert_verifier(verifier).with_single_cert(chain, key)
-            })?;
-            config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
-            Ok(config)
+            Ok(ServerConfigs { quick: config(QUICK_KEY_EXCHANGES)?, any: config(&KEY_EXCHANGES)? })
         };
         Reloading::new(load).map(Self)
     }
 
     pub async fn handshake(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        TlsAcceptor::from(self.0.get()).accept(socket).await
+        let begun = LazyConfigAcceptor::new(Default::default(), socket).await?;
+        let offered = begun.client_hello().named_groups().unwrap_or_default();
+        let can_be_quick = QUICK_KEY_EXCHANGES.iter().any(|group| offered.contains(&group.name()));
+        let configs = self.0.get();
+        begun.into_stream(if can_be_quick { &configs.quick } else { &configs.any }.clone()).await
     }
 
     /// Also gives the DNS and URI names in the client's certificate, if it showed one.
@@ -88,8 +92,29 @@ impl Acceptor {
     }
 }
 
+fn server_config(
+    identity: &Identity,
+    clients: &ClientCertificates,
+    provider: Arc<CryptoProvider>,
+) -> Result<ServerConfig, String> {
+    let verifier = |ca| {
+        roots_in(ca).map(|roots| WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()))
+    };
+    let verifier = match clients {
+        ClientCertificates::Ignored => Ok(WebPkiClientVerifier::no_client_auth()),
+        ClientCertificates::Optional(ca) => verifier(ca)?.allow_unauthenticated().build(),
+        ClientCertificates::Required(ca) => verifier(ca)?.build(),
+    };
+    let builder =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(text)?;
+    identity.load(|chain, key| {
+        let verifier = verifier.map_err(|problem| rustls::Error::General(text(problem)))?;
+        builder.with_client_cert_verifier(verifier).with_single_cert(chain, key)
+    })
+}
+
 pub fn client_config(roots: RootCertStore, identity: Option<&Identity>) -> Result<ClientConfig, String> {
-    let builder = ClientConfig::builder_with_provider(provider())
+    let builder = ClientConfig::builder_with_provider(provider(&KEY_EXCHANGES))
         .with_safe_default_protocol_versions()
         .map_err(text)?;
     let builder = builder.with_root_certificates(roots);
@@ -134,10 +159,8 @@ pub(crate) fn read(path: &Path) -> Result<String, String> {
 }
 
 #[allow(deprecated, reason = "ring has no post-quantum algorithms, but builds with only a C compiler")]
-fn provider() -> Arc<CryptoProvider> {
-    use rustls::crypto::ring::{default_provider, kx_group::*};
-    // The default puts P-384 first, whose handshakes take milliseconds. A whole fleet makes them at once.
-    CryptoProvider { kx_groups: vec![X25519, SECP256R1, SECP384R1], ..default_provider() }.into()
+fn provider(key_exchanges: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
+    CryptoProvider { kx_groups: key_exchanges.into(), ..rustls::crypto::ring::default_provider() }.into()
 }
 
 fn text(problem: impl ToString) -> String {

@@ -1,10 +1,13 @@
 //! A secured cluster in use: its clients, rotation, revocation, and bounds on each caller.
 
-use std::fs;
+use std::{fs, sync::Arc};
 
 use fleetcap_proto::v1::{limit_service_client::LimitServiceClient, *};
 use fleetcap_sdk::{Client, Reason};
 use fleetcap_tests::real::{pki::Authority, secured::*, sidecar::Sidecar, web::*, *};
+use fleetcap_transport::tls;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 use tonic::Code;
 
 use crate::{FLEETCAP, SteadyLoad, assert_says, cli, outcome};
@@ -264,4 +267,35 @@ async fn the_expiry_of_the_certificate_in_use_is_a_metric_that_follows_a_renewal
     assert!(expiry("node").await > year_2100 && expiry("roots").await > year_2100);
     secured.authority.issue_until(&NODE_NAMES, 2100);
     wait_for("the new time", async || (expiry("node").await == year_2100).then_some(())).await;
+}
+
+#[tokio::test]
+#[allow(deprecated, reason = "ring has no post-quantum algorithms, but builds with only a C compiler")]
+async fn a_node_takes_a_quick_key_exchange_from_any_client_that_has_one() {
+    use rustls::{ClientConfig, HandshakeKind, NamedGroup, crypto::*};
+
+    let secured = Secured::start(FLEETCAP, 1).await;
+    let roots = || tls::roots_in(&secured.authority.ca_file()).unwrap();
+    let offering = |kx_groups| {
+        let provider = CryptoProvider { kx_groups, ..ring::default_provider() };
+        let builder = ClientConfig::builder_with_provider(provider.into());
+        builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots())
+            .with_no_client_auth()
+    };
+    let agreed = async |config: ClientConfig| {
+        let socket = TcpStream::connect(secured.fleet.cluster.nodes[0].grpc.as_str()).await.unwrap();
+        let stream =
+            TlsConnector::from(Arc::new(config)).connect("127.0.0.1".try_into().unwrap(), socket).await;
+        let (_, session) = stream.unwrap().into_inner();
+        (session.negotiated_key_exchange_group().unwrap().name(), session.handshake_kind().unwrap())
+    };
+
+    let ours = tls::client_config(roots(), None).unwrap();
+    assert_eq!(agreed(ours).await, (NamedGroup::X25519, HandshakeKind::Full));
+    let (p256, p384) = (ring::kx_group::SECP256R1, ring::kx_group::SECP384R1);
+    assert_eq!(agreed(offering(vec![p384, p256])).await.0, NamedGroup::secp256r1);
+    assert_eq!(agreed(offering(vec![p384])).await.0, NamedGroup::secp384r1);
 }
