@@ -264,6 +264,8 @@ async fn a_limit_is_released_once_it_has_long_had_no_handle_and_no_permit() {
     let builder = Client::builder().servers(silent_server.local_addr().unwrap().to_string());
     let client = builder.outage_cap("called", 1).build().unwrap();
     let (handle, call) = (client.bulkhead("handled"), client.bulkhead("called").acquire().await.unwrap());
+    // Each limit's start-up ends by itself, and a call waits for that.
+    assert!(handle.acquire().await.is_err());
     drop(client.bulkhead("mistyped"));
     let kept_after = |checks| {
         (0..checks).for_each(|_| client.0.check_for_idle_limits());
