@@ -7,7 +7,7 @@ use fleetcap_proto::{Moment, SlotRef};
 
 use super::{
     LedgerAccess,
-    tuning::{CEILING_WINDOW, IDLE_CEILING_WINDOWS},
+    tuning::{CEILING_WINDOW, LONG_CEILING_WINDOWS},
 };
 
 /// The most that a slot has recently held or asked for.
@@ -20,6 +20,8 @@ pub struct Peak {
     warm: bool,
     /// How many windows in a row have had no use.
     idle_windows: u32,
+    /// How many windows in a row have ended with the ceiling too high.
+    high_windows: u32,
 }
 
 impl Peak {
@@ -30,6 +32,7 @@ impl Peak {
             window_ends: now + CEILING_WINDOW,
             warm: false,
             idle_windows: 0,
+            high_windows: 0,
         }
     }
 
@@ -41,13 +44,15 @@ impl Peak {
         self.window_ends
     }
 
-    /// Starts a new window, and lowers a ceiling that has been too high for two of them.
+    /// Starts a new window, and lowers a ceiling that has been far too high for two of them, or too high for long.
     pub fn roll(&mut self, now: Moment, slot: SlotRef, has_called: bool, access: &mut LedgerAccess) {
         let idle_windows = if self.this_window > 0 { 0 } else { self.idle_windows.saturating_add(1) };
-        let is_expected_back = has_called && idle_windows < IDLE_CEILING_WINDOWS;
+        let is_expected_back = has_called && idle_windows < LONG_CEILING_WINDOWS;
         let wanted = with_slack(self.this_window.max(self.last_window)).max(is_expected_back.into());
-        // The margin keeps a steady load from writing to the log in every window.
-        if self.warm && access.ledger().planned_ceiling(slot) > with_slack(wanted) {
+        // The margins keep a steady load, whose peaks vary between windows, from moving its ceiling down and up.
+        let planned = access.ledger().planned_ceiling(slot);
+        let high_windows = if planned > with_slack(wanted) { self.high_windows.saturating_add(1) } else { 0 };
+        if self.warm && (planned > wanted.saturating_mul(2) || high_windows >= LONG_CEILING_WINDOWS) {
             access.propose_ceiling(slot, wanted);
         }
         let this_window = access.ledger().count(slot);
@@ -57,6 +62,7 @@ impl Peak {
             window_ends: now + CEILING_WINDOW,
             warm: true,
             idle_windows,
+            high_windows,
         };
     }
 }

@@ -68,10 +68,10 @@ pub const NEXT_TRY: Duration = Duration::from_millis(50);
 pub const RESERVATION_HEADROOM: f64 = 2.0;
 /// A reservation is lent again one to two of these after the demand for it has gone.
 pub const RESERVATION_WINDOW: Duration = Duration::from_secs(2);
-/// A ceiling falls one to two of these after the use that raised it.
+/// A ceiling that is far too high falls one to two of these after the use that raised it.
 pub const CEILING_WINDOW: Duration = Duration::from_secs(15);
-/// A slot that has made calls keeps a ceiling of 1 through this many windows with none.
-pub const IDLE_CEILING_WINDOWS: u32 = 8;
+/// One that is a little too high lasts this many windows. So does a ceiling of 1, in a slot that has stopped calling.
+pub const LONG_CEILING_WINDOWS: u32 = 8;
 
 /// The longest that a new leader waits for pods to attach before it refuses anyone.
 pub const OPENING: Duration = Duration::from_millis(500);

@@ -1,6 +1,6 @@
 //! What a dead pod keeps from the living.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_control_plane::state::Patch;
 use fleetcap_tests::sim::{Load, Setup, Wait, World, millis, secs};
@@ -38,15 +38,15 @@ fn a_pods_first_try_finds_a_permit_at_once_or_at_any_time_if_permits_are_plentif
     }
 }
 
-/// A pod that has had `burst` calls at once, and then `calls` for a minute. Nobody hears of its death.
-fn silently_dead(cap: u32, burst: u32, calls: u32) -> World {
+/// A pod that has had `burst` calls at once, and then `calls` for `span`. Nobody hears of its death.
+fn silently_dead(cap: u32, burst: u32, calls: u32, span: Duration) -> World {
     let mut world = idle_fleet(cap, Patch::default(), 2);
     world.offer(0, 0, burst, millis(100), Wait::Borrow);
     world.run_for(secs(1));
     world.offer(0, 0, calls, FOR_GOOD, Wait::Borrow);
     // The other pod takes all that is idle.
     world.offer(1, 0, cap - calls, millis(100), QUEUED);
-    world.run_for(secs(60));
+    world.run_for(span);
     assert_eq!(permits_of(&world, 0), calls);
     world.cut_pod(0, FOR_GOOD);
     world.kill_pod(0);
@@ -56,14 +56,24 @@ fn silently_dead(cap: u32, burst: u32, calls: u32) -> World {
 #[test]
 fn a_dead_pod_counts_for_what_it_held_after_a_handover_and_for_little_more_after_a_crash() {
     for (cap, calls, after_a_crash) in [(5, 1, 1), (50, 1, 1), (50, 4, 6), (50, 16, 22), (1_000, 100, 125)] {
-        let mut world = silently_dead(cap, cap, calls);
+        let mut world = silently_dead(cap, cap, calls, secs(60));
         world.stop_node(world.leader().unwrap(), FOR_GOOD);
         assert_eq!(held_for_the_dead(&mut world), calls);
 
-        let mut world = silently_dead(cap, cap, calls);
+        let mut world = silently_dead(cap, cap, calls, secs(60));
         world.kill_node(world.leader().unwrap(), FOR_GOOD);
         world.run_for(millis(500));
         assert_eq!(world.view(0).unwrap().leases[0].permits(), after_a_crash, "{calls} of {cap}");
+    }
+}
+
+#[test]
+fn a_burst_that_was_not_much_above_a_dead_pods_use_counts_for_under_three_minutes() {
+    for (span, after_a_crash) in [(secs(60), 39), (secs(170), 22)] {
+        let mut world = silently_dead(50, 30, 16, span);
+        world.kill_node(world.leader().unwrap(), FOR_GOOD);
+        world.run_for(millis(500));
+        assert_eq!(world.view(0).unwrap().leases[0].permits(), after_a_crash, "after {span:?}");
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fleetcap_tests::{
     arrivals::{CallLength, MEAN_CALL, Workload},
     pooling::*,
-    sim::{Load, secs},
+    sim::{Load, Setup, World, secs},
 };
 
 const ROUND_TRIPS: [Duration; 2] = [Duration::from_micros(600), Duration::from_millis(2)];
@@ -83,13 +83,19 @@ fn a_static_split_would_miss_these_targets() {
 fn a_steady_fleet_writes_at_most_one_entry_for_each_pod_in_ten_minutes() {
     // A ceiling is close to recent use, so a rare peak moves it.
     for (erlangs, most) in [(0.0, 0), (3.5, 10), (10.0, 10)] {
-        let mut world = crate::fleet(50, &[0.0; 10]);
-        (0..10).for_each(|pod| world.set_load(pod, 0, (erlangs > 0.0).then(|| Load::steady(erlangs))));
-        // Long enough for the ceilings of the start to have come down.
-        world.run_for(secs(200));
-        let before = world.committed_index();
-        world.run_for(secs(600));
-        let entries = world.committed_index() - before;
-        assert!(entries <= most, "{entries} at {erlangs} erlangs");
+        for seed in 3..=5 {
+            let mut world = World::new(Setup { seed, ..Setup::default() });
+            world.set_cap(0, 50);
+            for _ in 0..10 {
+                let pod = world.add_pod();
+                world.set_load(pod, 0, (erlangs > 0.0).then(|| Load::steady(erlangs)));
+            }
+            // Long enough for the ceilings of the start to have come down.
+            world.run_for(secs(205));
+            let before = world.committed_index();
+            world.run_for(secs(600));
+            let entries = world.committed_index() - before;
+            assert!(entries <= most, "seed {seed}: {entries} at {erlangs} erlangs");
+        }
     }
 }
