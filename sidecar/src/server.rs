@@ -77,7 +77,7 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
             }
         };
         if timeout(FIRST_LEASE_TIMEOUT, leases).await.is_err() {
-            tracing::warn!("ready without a lease; calls are refused until the control plane is reached");
+            tracing::warn!("ready without a lease; until there is one, only an outage cap admits calls");
         }
         phase.send_replace(Phase::Serving);
         std::future::pending().await

@@ -8,7 +8,7 @@ use fleetcap_proto::{
     v1::{Calls, Close, Holding, LeaseTerms, Open, OpenRefused, Renewal, ToLeader, Traffic},
 };
 
-use super::{Outbox, lease::Lease, outage::Outage, slots::Slots};
+use super::{Outbox, lease::Lease, outage::Outage, slots::Slots, standing::Standing};
 use crate::pool::{LeaseStatus, PoolGroup};
 
 /// How long a process's first calls wait for its first lease: enough to see an election out.
@@ -36,6 +36,7 @@ pub struct LimitSession {
     starting_until: Moment,
     /// What the group was last told.
     shown: (LeaseStatus, Moment),
+    standing: Standing,
     outage: Outage,
     /// The lease has lapsed, and calls run on the outage cap in place of its permits.
     is_suspended: bool,
@@ -67,6 +68,7 @@ impl LimitSession {
             refused_for: String::new(),
             starting_until: now + FIRST_LEASE_WAIT,
             shown: (LeaseStatus::Starting, Moment::ZERO),
+            standing: Standing::NotLeasedYet,
             outage: Outage::new(now + FIRST_LEASE_WAIT),
             is_suspended: false,
             traffic_at: now,
@@ -226,15 +228,10 @@ impl LimitSession {
             None => (LeaseStatus::NoLease, Moment::ZERO),
         };
         if shown != self.shown {
-            if (self.shown.0, shown.0) == (LeaseStatus::Leased, LeaseStatus::NoLease) {
-                let outage_cap = self.group.outage.calls();
-                let beyond =
-                    if outage_cap > 0 { format!(" beyond {outage_cap} at once") } else { String::new() };
-                tracing::warn!(limit = %self.limit, "no valid lease; calls{beyond} are refused");
-            }
             self.shown = shown;
             self.group.set_status(shown.0, shown.1);
         }
+        self.standing.follow(now, &self.limit, &self.group);
         if let Some(lease) = &mut self.lease {
             lease.lose_calls_if_due(now, &self.group);
         }

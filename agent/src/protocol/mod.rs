@@ -12,6 +12,7 @@ mod outage;
 mod outbox;
 mod slot;
 mod slots;
+mod standing;
 mod stream;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

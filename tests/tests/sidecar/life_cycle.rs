@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use fleetcap_proto::v1::SetLimitRequest;
 use fleetcap_tests::real::{sidecar::Sidecar, web::*, *};
 use rustix::process::Signal;
 
@@ -110,4 +111,23 @@ async fn with_an_outage_cap_it_runs_so_many_calls_with_no_control_plane_and_show
         (&*limit.condition, limit.worst_case, limit.leases[0].outage_cap),
         ("outage", Some(7), Some(2))
     );
+    until_logged(&sidecar, &["no valid lease; calls beyond 2 at once are refused", "the lease is valid"])
+        .await;
+}
+
+#[tokio::test]
+async fn under_hold_it_logs_that_calls_go_on_past_the_deadline() {
+    let mut fleet = Fleet::start(FLEETCAP, 1).await;
+    fleet.set_brief(5).await;
+    fleet.set(SetLimitRequest { on_outage: Some("hold".into()), ..Default::default() }).await;
+    let sidecar = Sidecar::start(&fleet.program, &fleet.cluster.servers(), "--permits");
+    until_logged(&sidecar, &["lease opened"]).await;
+    fleet.cluster.kill().await;
+    until_logged(&sidecar, &["calls go on under hold"]).await;
+    fleet.cluster.start().await.unwrap();
+    until_logged(&sidecar, &["the lease is valid"]).await;
+}
+
+async fn until_logged(sidecar: &Sidecar, lines: &[&str]) {
+    eventually(&lines.join(", "), || lines.iter().all(|line| sidecar.log().contains(line))).await;
 }
