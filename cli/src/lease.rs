@@ -32,13 +32,15 @@ enum Command {
         limit: Option<LimitName>,
     },
     /// Stop renewing a lease. A pod that is still alive opens a new one once it has expired
-    #[command(after_help = "Examples:\n  fleetcap lease evict 17\n  fleetcap lease evict --pod web-3")]
+    #[command(
+        after_help = "Examples:\n  fleetcap lease evict 17\n  fleetcap lease evict --pod web-3 --force"
+    )]
+    #[command(group = clap::ArgGroup::new("leases").args(["id", "pod"]).required(true))]
     Evict {
         /// As `fleetcap lease list` shows it
-        #[arg(required_unless_present = "pod")]
         id: Option<u64>,
         /// In place of an id: every lease with this pod name, on every limit, alive or not
-        #[arg(long, value_name = "NAME", conflicts_with = "id")]
+        #[arg(long, value_name = "NAME")]
         pod: Option<String>,
         /// Free its permits at once. If the pod is still making calls, the cap can be exceeded
         #[arg(long)]

@@ -61,7 +61,7 @@ pub fn join<'a>(
         (true, cluster) => Ok(cluster.clone()),
         (false, cluster) => Err(format!(
             "cluster {:016x} was founded without this data directory; to let it take part, run \
-             `fleetcap cluster add {}=HOST:PORT`",
+             `fleetcap cluster add {}=HOST:PORT --server ANOTHER-MEMBER`",
             cluster.id, own.node_id
         )),
     })
