@@ -1,13 +1,18 @@
 //! What must hold after every event: the promise, and that replicas agree.
 
-use std::{cmp::Ordering, collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use fleetcap_control_plane::{
     consensus::command_in,
     state::{Applied, Change, State},
 };
 use fleetcap_proto::{
-    LeaseId, Version,
+    LeaseId, Moment, Version,
     internal::Cluster,
     v1::LeaseTerms,
     words::{Mode, OnOutage},
@@ -18,8 +23,10 @@ use super::{
     Pod, Scope, World,
     asked::{Asked, Fields},
     millis,
+    pod::CANCEL_LINGER,
     promise::{Promise, scopes_of},
     trace,
+    workload::Call,
 };
 
 const MAX_RECORDS_TO_KEEP: usize = 1_000;
@@ -38,12 +45,14 @@ pub struct Checker {
     pub members_changed: (u64, usize),
     /// Leases whose agents were last told `hold`, or `observe`.
     holding: BTreeSet<LeaseId>,
+    /// When the others that once were told so heard otherwise.
+    held_until: BTreeMap<LeaseId, Moment>,
     forced_out: BTreeSet<LeaseId>,
 }
 
 impl Checker {
     pub fn new(limits: usize, cluster: &Cluster) -> Self {
-        let (state, (log, holding, forced_out)) =
+        let (state, (log, holding, held_until, forced_out)) =
             (State::default().or_founded_by(cluster), Default::default());
         let (limits, members_changed) = (vec![Promise::default(); limits], (0, cluster.founders.len()));
         Self {
@@ -54,6 +63,7 @@ impl Checker {
             state,
             members_changed,
             holding,
+            held_until,
             forced_out,
         }
     }
@@ -66,15 +76,22 @@ impl Checker {
         (self.state, self.latest_term, self.members_changed) = (state, 0, (index as u64, 1));
     }
 
-    pub fn note_terms(&mut self, told: &[LeaseTerms]) {
+    pub fn note_terms(&mut self, now: Moment, told: &[LeaseTerms]) {
         for terms in told {
             let lease = LeaseId(terms.lease_id);
             if terms.hold || terms.observe {
-                self.holding.insert(lease)
-            } else {
-                self.holding.remove(&lease)
-            };
+                self.holding.insert(lease);
+            } else if self.holding.remove(&lease) {
+                self.held_until.insert(lease, now);
+            }
         }
+    }
+
+    /// Whether `hold` or `observe` lets a call outlast its lease. A pod that hears otherwise too late cancels the
+    /// call, which takes a moment to reach the vendor.
+    fn is_held(&self, call: &Call, now: Moment) -> bool {
+        let is_being_cancelled = |heard: &Moment| call.began <= *heard && now < *heard + CANCEL_LINGER;
+        self.holding.contains(&call.lease) || self.held_until.get(&call.lease).is_some_and(is_being_cancelled)
     }
 
     pub fn committed(&self, index: u64) -> &Entry {
@@ -127,7 +144,7 @@ impl World {
             let (mut strict, mut in_outage) = (0, 0u32);
             for call in calls {
                 let has_ended = checker.state.leases.get(call.lease).is_none();
-                let held_past_expiry = checker.holding.contains(&call.lease) && has_ended;
+                let held_past_expiry = has_ended && checker.is_held(call, self.now);
                 let is_overdue = || match pod.outage_cap {
                     0 => call.is_lost(pod.clock.read(self.now)),
                     _ => has_ended,

@@ -242,7 +242,7 @@ impl World {
     }
 
     fn note_terms(&mut self, pod: usize, asked_at: Moment, all: &[LeaseTerms]) {
-        self.checker.note_terms(all);
+        self.checker.note_terms(self.now, all);
         for bulkhead in &mut self.pods[pod].bulkheads {
             let terms = all.iter().filter(|terms| terms.lease_id == bulkhead.lease.0);
             terms.for_each(|terms| bulkhead.cover.renew(self.now, asked_at, terms));

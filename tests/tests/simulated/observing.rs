@@ -4,7 +4,7 @@ use fleetcap_control_plane::state::Patch;
 use fleetcap_proto::words::Mode;
 use fleetcap_tests::{
     arrivals::CallLength,
-    sim::{Load, Wait, World, millis, secs},
+    sim::{Load, Setup, Wait, World, millis, secs},
 };
 
 use crate::idle_fleet;
@@ -57,6 +57,34 @@ fn enforcing_is_reported_only_once_the_excess_has_drained_and_every_pod_has_hear
     world.set(0, observe(false));
     let took = world.expect("the expiry", secs(16), |world| world.view(0).unwrap().enforced());
     assert!(took > secs(13) && refusals(&world) == 0, "a pod last told to observe admits through an outage");
+}
+
+#[test]
+fn a_pod_that_hears_of_enforce_only_after_its_lease_has_expired_cancels_all_that_it_let_through() {
+    let mut late_answers = 0;
+    // The seed decides whether the pod, on waking, first begins calls, reads the answer or hangs up.
+    for seed in 0..50 {
+        let mut world = World::new(Setup { seed, ..Default::default() });
+        world.set(0, Patch { max_concurrent: Some(1), ..observe(true) });
+        let [other, pod] = [(); 2].map(|()| world.add_pod());
+        world.run_for(secs(1));
+        world.pods[pod].round_trip = millis(40);
+        world.set(0, observe(false));
+        // By then it has asked for the new terms, and has no answer yet.
+        world.run_for(millis(28));
+        world.suspend_pod(pod, secs(20));
+        world.offer(pod, 0, 20, secs(60), Wait::Borrow);
+        world.run_for(secs(1));
+        world.offer(other, 0, 1, secs(60), Wait::Queue { limit: 1, max_wait: secs(20) });
+        world.run_for(secs(19) + millis(10));
+        assert!(world.view(0).unwrap().enforced());
+        if world.pods[pod].bulkheads[0].outcomes.cancelled > 0 {
+            late_answers += 1;
+            world.run_for(millis(100));
+            assert_eq!([other, pod].map(|pod| world.pods[pod].bulkheads[0].in_flight), [1, 0], "seed {seed}");
+        }
+    }
+    assert!(late_answers > 0);
 }
 
 #[test]
