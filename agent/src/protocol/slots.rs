@@ -19,7 +19,8 @@ use super::{
 };
 use crate::pool::{Pool, Refusal};
 
-/// How many slots are looked at to find an idle one, when there is no room for another.
+/// How many slots each new one may look at to find an idle one, when there is no room. Unused tries are saved, so
+/// that a search can pass a long run of busy slots while a flood of new keys still costs little.
 const EVICTION_TRIES: usize = 16;
 const FEW_CALLS: u32 = 4;
 
@@ -38,6 +39,7 @@ pub struct Slots {
     with_minor_news: BTreeSet<SlotId>,
     last_reported: SlotId,
     last_evicted: SlotId,
+    eviction_tries: usize,
     /// Slots that the present stream has yet to be told are closed.
     closed: Vec<SlotId>,
     /// By class, since it was last taken.
@@ -59,6 +61,7 @@ impl Slots {
             with_minor_news: BTreeSet::new(),
             last_reported: SlotId::DEFAULT,
             last_evicted: SlotId::DEFAULT,
+            eviction_tries: 0,
             closed: Vec::new(),
             calls: BTreeMap::new(),
         }
@@ -86,7 +89,10 @@ impl Slots {
     pub fn handle_notified(&mut self, now: Moment, pool: Arc<Pool>, has_room: bool) {
         if let Some(&id) = self.ids.get(&pool.name) {
             self.edit(id, |slot| slot.notified = true);
-        } else if has_room || self.evict(now) {
+            return;
+        }
+        self.eviction_tries = (self.eviction_tries + EVICTION_TRIES).min(self.slots.len());
+        if has_room || self.evict(now) {
             let slot_ref = self.new_slot_ref();
             self.ids.insert(pool.name.clone(), slot_ref.slot);
             self.slots.insert(slot_ref.slot, Slot::new(now, slot_ref, pool, self.dialect));
@@ -224,12 +230,16 @@ impl Slots {
         if self.closed.len() >= self.slots.len() {
             return false;
         }
-        let later = self.slots.range((Bound::Excluded(self.last_evicted), Bound::Unbounded));
-        let candidates: Vec<_> = later.chain(&self.slots).map(|(id, _)| *id).take(EVICTION_TRIES).collect();
-        candidates.into_iter().any(|id| {
+        while self.eviction_tries > 0 {
+            self.eviction_tries -= 1;
+            let later = self.slots.range((Bound::Excluded(self.last_evicted), Bound::Unbounded));
+            let Some((&id, _)) = later.chain(&self.slots).next() else { break };
             self.last_evicted = id;
-            self.close_if_idle(now, id)
-        })
+            if self.close_if_idle(now, id) {
+                return true;
+            }
+        }
+        false
     }
 
     fn close_if_idle(&mut self, now: Moment, id: SlotId) -> bool {

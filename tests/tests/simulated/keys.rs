@@ -122,3 +122,15 @@ fn a_pod_with_more_keys_than_it_has_slots_for_forgets_idle_ones_and_keeps_within
     assert!(traces_of_keys(&world)[2] <= 30_000);
     assert_eq!((world.count("call admitted"), world.pods[0].dials), (36_000, 1));
 }
+
+#[test]
+fn a_long_run_of_busy_keys_does_not_hide_the_idle_ones_from_a_new_key() {
+    let mut world = idle_fleet(3_000, per_key(1), 1);
+    for key in 0..32_000 {
+        let length = if key < 2_000 { secs(1_000) } else { millis(1) };
+        world.offer_as(0, ("", &key.to_string()), 1, length, QUEUED);
+        world.run_for(std::time::Duration::from_micros(100));
+    }
+    world.run_for(secs(3));
+    assert_eq!((world.count("call admitted"), crate::refusals_in(&world)), (32_000, 0));
+}
