@@ -13,12 +13,15 @@ mod policy;
 mod proxies;
 mod reactions;
 mod real_trials;
+mod releases;
 mod replay;
 mod scale;
 mod screenshots;
+mod sdk_replay;
 mod simulate;
 mod sizes;
 mod slow_disk;
+mod stage;
 mod storage;
 mod trials;
 mod turnover;
@@ -54,6 +57,11 @@ enum Lab {
     Trials(trials::Args),
     /// Run random configurations on real nodes, each beside Redis
     RealTrials(real_trials::Args),
+    /// Run random configurations on real nodes, each beside the first release
+    Releases(releases::Args),
+    /// Make the calls for `releases`
+    #[command(hide = true)]
+    SdkReplay,
     /// Run the loads that are hardest to pool, on real nodes
     Cases {
         /// How long each runs
@@ -123,6 +131,8 @@ fn main() -> ExitCode {
         Lab::Compare(args) => runtime.block_on(compare::run(args)),
         Lab::Trials(args) => return trials::run(&args),
         Lab::RealTrials(args) => return runtime.block_on(real_trials::run_beside_redis(args)),
+        Lab::Releases(args) => return runtime.block_on(releases::run(args)),
+        Lab::SdkReplay => sdk_replay::main(),
         Lab::Cases { duration, only } => return runtime.block_on(real_trials::run_cases(duration, only)),
         Lab::Reactions => runtime.block_on(reactions::run()),
         Lab::Scale(args) => runtime.block_on(scale::run(args)),

@@ -2,15 +2,12 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use fleetcap_control_plane::state::Settings;
-use fleetcap_proto::v1::{Class, SetLimitRequest};
 use fleetcap_sdk::Bulkhead;
 use fleetcap_tests::{
-    real::{Caller, Fleet, Vendor, embed_at, node_metric, slow_link::SlowLink},
+    real::{Caller, Vendor, embed_at, node_metric},
     sim::{Fate, Wait, secs},
     trials::{Call, Callers, Config, Run, Verdict, Workers, cases, draw_calls},
 };
-use fleetcap_transport::Address;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep},
@@ -19,27 +16,21 @@ use tokio::{
 use crate::{
     limiters::{Limiter, RedisServer},
     replay::replay,
+    stage::{Stage, behind, suits_real_time},
     trials::report,
 };
-
-/// A relay's timers count in milliseconds, so a pod that is nearer than this is connected directly.
-const SHORTEST_DELAY: Duration = Duration::from_millis(4);
-/// Likewise, a disk that is faster than this is left as it is.
-const SHORTEST_SYNC: Duration = Duration::from_millis(5);
-/// What two cores can offer to two limiters at once, and the fewest that tell them apart.
-const CALLS_PER_SECOND: std::ops::Range<f64> = 50.0..500.0;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// How long each runs
     #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
-    duration: Duration,
+    pub duration: Duration,
     /// How many random configurations to run
     #[arg(long, default_value_t = 20)]
-    configurations: usize,
+    pub configurations: usize,
     /// Where the search for their seeds begins
     #[arg(long, default_value_t = 0)]
-    first: u64,
+    pub first: u64,
 }
 
 pub async fn run_cases(duration: Duration, only: Option<String>) -> ExitCode {
@@ -76,11 +67,7 @@ pub async fn run_beside_redis(Args { duration, configurations, first }: Args) ->
 /// The Redis semaphore has no classes or key caps, and no call that only tries.
 fn suits_redis(config: &Config, span: Duration) -> bool {
     let is_plain = config.settings.classes.is_empty() && config.settings.per_key_max.is_none();
-    let is_brief = 30 * config.length.mean() <= span;
-    is_plain
-        && is_brief
-        && CALLS_PER_SECOND.contains(&config.rate())
-        && !matches!(config.callers, Callers::All(Wait::Try))
+    is_plain && suits_real_time(config, span) && !matches!(config.callers, Callers::All(Wait::Try))
 }
 
 async fn on_redis(config: &Config, calls: &[Call]) -> Run {
@@ -95,18 +82,9 @@ async fn on_redis(config: &Config, calls: &[Call]) -> Run {
 }
 
 async fn on_fleetcap(config: &Config, calls: &[Call], workers: &[Workers], span: Duration) -> Run {
-    let scripts = tempfile::tempdir().unwrap();
-    let program = if config.sync < SHORTEST_SYNC {
-        crate::program()
-    } else {
-        crate::slow_disk::program(scripts.path(), "fsync,fdatasync,sync_file_range", config.sync)
-    };
-    let fleet = Fleet::start(program, 3).await;
-    fleet.set(request_for(&config.settings)).await;
-    let leader = &fleet.cluster.nodes[fleet.cluster.leader().await.unwrap()];
-    let (mut links, mut starting) = (Vec::new(), JoinSet::new());
-    for (pod, round_trip) in config.round_trips.iter().enumerate() {
-        let address = behind(&leader.grpc, *round_trip, &mut links).await;
+    let stage = Stage::start(&crate::program(), config).await;
+    let (fleet, leader, mut starting) = (&stage.fleet, stage.leader(), JoinSet::new());
+    for (pod, address) in stage.servers.iter().cloned().enumerate() {
         starting.spawn(async move { (pod, embed_at(address.as_str(), &pod.to_string()).await.1) });
     }
     let mut pods = starting.join_all().await;
@@ -167,29 +145,4 @@ async fn work(
         }
     }
     fates
-}
-
-async fn behind(server: &Address, round_trip: Duration, links: &mut Vec<SlowLink>) -> Address {
-    if round_trip < SHORTEST_DELAY {
-        return server.clone();
-    }
-    links.push(SlowLink::start(server, round_trip).await);
-    format!("127.0.0.1:{}", links[links.len() - 1].port).parse().unwrap()
-}
-
-fn request_for(settings: &Settings) -> SetLimitRequest {
-    let classes = settings.classes.iter().map(|(name, class)| Class {
-        name: name.clone(),
-        reserved: Some(class.reserved),
-        lendable: Some(class.lendable),
-        max: class.max,
-        share: Some(class.share),
-    });
-    SetLimitRequest {
-        max_concurrent: Some(settings.max_concurrent),
-        classes: classes.collect(),
-        per_key_max: settings.per_key_max,
-        fairness: Some(settings.fairness.to_string()),
-        ..Default::default()
-    }
 }

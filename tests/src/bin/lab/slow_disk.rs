@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-/// Writes a program into `dir` that runs this one, with each of the system calls in `syncs` delayed.
-pub fn program(dir: &Path, syncs: &str, delay: Duration) -> PathBuf {
+/// Writes a program into `dir` that runs `program`, with each of the system calls in `syncs` delayed.
+pub fn program(program: &Path, dir: &Path, syncs: &str, delay: Duration) -> PathBuf {
     let (path, micros) = (dir.join("slow-disk"), delay.as_micros());
     let strace = format!(
         "strace -D -f --seccomp-bpf -o /dev/null -e trace={syncs} -e inject={syncs}:delay_exit={micros}"
     );
-    fs::write(&path, format!("#!/bin/sh\nexec {strace} {:?} \"$@\"\n", crate::program())).unwrap();
+    fs::write(&path, format!("#!/bin/sh\nexec {strace} {program:?} \"$@\"\n")).unwrap();
     fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
     path
 }

@@ -100,7 +100,8 @@ async fn slow_disk(workload: Workload, sync: Duration) -> String {
     cluster.start().await.unwrap();
     let slow = (cluster.leader().await.unwrap() + 1) % 3;
     cluster.nodes[slow].kill().await;
-    cluster.nodes[slow].program = crate::slow_disk::program(scripts.path(), "fdatasync", sync);
+    cluster.nodes[slow].program =
+        crate::slow_disk::program(&crate::program(), scripts.path(), "fdatasync", sync);
     let fleet = Fleet::around(crate::program(), cluster).await;
     let mut rig = Rig::around(fleet, workload, Default::default(), |_| false).await;
     let (pods, mut calls) = (rig.pods.clone(), rig.calls(secs(15)));

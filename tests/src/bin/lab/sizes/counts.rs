@@ -53,7 +53,9 @@ pub async fn watches(fleet: &mut Fleet) -> String {
 /// On a node of its own, whose syncs take 3 s.
 pub async fn waiting_requests(_: &mut Fleet) -> String {
     let scripts = tempfile::tempdir().unwrap();
-    let slow = Fleet::start(crate::slow_disk::program(scripts.path(), "fdatasync", secs(3)), 1).await;
+    let slow =
+        Fleet::start(crate::slow_disk::program(&crate::program(), scripts.path(), "fdatasync", secs(3)), 1)
+            .await;
     let (service, mut requests) =
         (LimitServiceClient::new(channel(&slow.cluster.nodes[0].grpc)), JoinSet::new());
     for mut service in std::iter::repeat_n(service, 11_000) {
