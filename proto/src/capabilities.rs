@@ -8,10 +8,11 @@ impl Capabilities {
     pub const NONE: Self = Self(0);
     pub const HOLD: Self = Self(1);
     pub const OBSERVE: Self = Self(2);
+    pub const PUSHBACK: Self = Self(4);
     /// What an agent that states none can do.
     pub const UNSTATED: Self = Self::HOLD.and(Self::OBSERVE);
     /// What this release's agent can do.
-    pub const OURS: Self = Self::UNSTATED;
+    pub const OURS: Self = Self::UNSTATED.and(Self::PUSHBACK);
 
     pub const fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)

@@ -63,8 +63,12 @@ pub mod v1 {
                 classes: self.classes,
                 per_key_max: self.per_key_max,
                 key_overrides: self.key_overrides,
-                // A node of the first release leaves it empty.
+                // An older node leaves these empty.
                 fairness: Some(self.fairness).filter(|word| !word.is_empty()),
+                on_pushback: Some(self.on_pushback).filter(|word| !word.is_empty()),
+                pushback_scope: Some(self.pushback_scope).filter(|word| !word.is_empty()),
+                max_pause: self.max_pause,
+                min_concurrent: self.min_concurrent,
                 clear: Vec::new(),
                 if_version: None,
                 revert_after: None,

@@ -17,6 +17,9 @@ pub const MAX_SILENCE: Duration = MAX_RENEW_INTERVAL.saturating_mul(10);
 /// An agent reports its calls this often.
 pub const TRAFFIC_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The `max_pause` of a limit that sets none.
+pub const DEFAULT_MAX_PAUSE: Duration = Duration::from_secs(300);
+
 /// How long to wait, by one clock, to be sure that `time` has passed by another. Each may be 1% off.
 pub fn with_clock_margin(time: Duration) -> Duration {
     time + time / 50

@@ -27,7 +27,9 @@ impl Version {
     pub const SHORTER_WAITS: Self = Self(2);
     /// One entry can lower many ceilings.
     pub const BATCHED_CEILINGS: Self = Self(2);
-    pub const NEWEST: Self = Self::CAPABILITIES;
+    /// A limit has `on_pushback`, and the settings that go with it.
+    pub const PUSHBACK: Self = Self(3);
+    pub const NEWEST: Self = Self::PUSHBACK;
 }
 
 impl Default for Version {

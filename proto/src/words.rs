@@ -1,8 +1,10 @@
 //! The API's fields that are one of a few words. They are strings on the wire, so that JSON reads like YAML.
 
+use std::time::Duration;
+
 use strum::{Display, EnumString};
 
-use crate::v1;
+use crate::{Version, timing::DEFAULT_MAX_PAUSE, v1};
 
 /// In order from the strictest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
@@ -31,6 +33,26 @@ pub enum Fairness {
     Pods,
     /// The call that has waited longest.
     Callers,
+}
+
+/// What the fleet does when the vendor pushes back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum OnPushback {
+    #[default]
+    Ignore,
+    Pause,
+    /// It pauses too.
+    Adapt,
+}
+
+/// Which calls a pause stops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum PushbackScope {
+    #[default]
+    Limit,
+    Key,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
@@ -96,8 +118,29 @@ impl v1::Limit {
 }
 
 impl v1::SetLimitRequest {
-    pub fn serves_callers_in_order(&self) -> bool {
-        self.fairness().parse() == Ok(Fairness::Callers)
+    /// The same, with the settings that the first release lacks left out where they have their defaults.
+    pub fn without_later_defaults(self) -> Self {
+        Self {
+            fairness: self.fairness.filter(|word| word.parse() != Ok(Fairness::default())),
+            on_pushback: self.on_pushback.filter(|word| word.parse() != Ok(OnPushback::default())),
+            pushback_scope: self.pushback_scope.filter(|word| word.parse() != Ok(PushbackScope::default())),
+            max_pause: self.max_pause.filter(|time| Duration::try_from(*time) != Ok(DEFAULT_MAX_PAUSE)),
+            min_concurrent: self.min_concurrent.filter(|calls| *calls != 1),
+            ..self
+        }
+    }
+
+    /// Its newest setting that an older node would drop, and the cluster version that has it.
+    pub fn newest_setting(&self) -> Option<(&'static str, Version)> {
+        let given = self.clone().without_later_defaults();
+        let settings = [
+            (given.on_pushback.is_some(), "on_pushback", Version::PUSHBACK),
+            (given.pushback_scope.is_some(), "pushback_scope", Version::PUSHBACK),
+            (given.max_pause.is_some(), "max_pause", Version::PUSHBACK),
+            (given.min_concurrent.is_some(), "min_concurrent", Version::PUSHBACK),
+            (given.fairness.is_some(), "fairness: callers", Version::FAIRNESS),
+        ];
+        settings.into_iter().find_map(|(is_given, name, version)| is_given.then_some((name, version)))
     }
 }
 

@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fleetcap_proto::{
-    v1::{Class, Limit, SetLimitRequest},
-    words::Fairness,
-};
+use fleetcap_proto::v1::{Class, Limit, SetLimitRequest};
 use serde::Serialize;
 use serde_saphyr::{DoubleQuoted, FlowMap};
 
@@ -24,9 +21,17 @@ struct Entry {
     grace: String,
     on_outage: Option<String>,
     mode: Option<String>,
-    /// The default is left out, so that the first release can apply the file too.
+    /// The defaults of these five are left out, so that the first release can apply the file too.
     #[serde(skip_serializing_if = "Option::is_none")]
     fairness: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    on_pushback: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pushback_scope: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_pause: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    min_concurrent: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     classes: Vec<FlowMap<ClassEntry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -74,15 +79,19 @@ impl From<SetLimitRequest> for Entry {
             on_outage,
             mode,
             fairness,
+            on_pushback,
+            pushback_scope,
+            max_pause,
+            min_concurrent,
             classes,
             per_key_max,
             key_overrides,
             clear: _,
             if_version: _,
             revert_after: _,
-        } = settings;
-        let [lease_ttl, grace] =
-            [lease_ttl, grace].map(|time| humantime::format_duration(to_std(time)).to_string());
+        } = settings.without_later_defaults();
+        let spell = |time| humantime::format_duration(to_std(time)).to_string();
+        let [lease_ttl, grace] = [lease_ttl, grace].map(spell);
         let class = |Class { name, reserved, lendable, max, share }| {
             FlowMap(ClassEntry { name: DoubleQuoted(name), reserved, lendable, share, max })
         };
@@ -94,7 +103,11 @@ impl From<SetLimitRequest> for Entry {
             grace,
             on_outage,
             mode,
-            fairness: fairness.filter(|word| word.parse() != Ok(Fairness::default())),
+            fairness,
+            on_pushback,
+            pushback_scope,
+            max_pause: max_pause.map(Some).map(spell),
+            min_concurrent,
             classes,
             per_key_max,
             key_overrides,

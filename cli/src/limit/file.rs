@@ -37,6 +37,14 @@ struct Entry {
     on_outage: Option<String>,
     mode: Option<String>,
     fairness: Option<String>,
+    #[serde(default, alias = "onPushback", alias = "on-pushback")]
+    on_pushback: Option<String>,
+    #[serde(default, alias = "pushbackScope", alias = "pushback-scope")]
+    pushback_scope: Option<String>,
+    #[serde(default, deserialize_with = "parsed", alias = "maxPause", alias = "max-pause")]
+    max_pause: Option<Time>,
+    #[serde(default, deserialize_with = "parsed", alias = "minConcurrent", alias = "min-concurrent")]
+    min_concurrent: Option<Count>,
     classes: Option<Vec<ClassEntry>>,
     #[serde(default, deserialize_with = "parsed", alias = "perKeyMax", alias = "per-key-max")]
     per_key_max: Option<Count>,
@@ -121,6 +129,10 @@ impl Entry {
             on_outage: self.on_outage.as_deref().map(str::to_ascii_lowercase),
             mode: self.mode.as_deref().map(str::to_ascii_lowercase),
             fairness: self.fairness.as_deref().map(str::to_ascii_lowercase),
+            on_pushback: self.on_pushback,
+            pushback_scope: self.pushback_scope,
+            max_pause: self.max_pause.map(|time| time.0.try_into()).transpose()?,
+            min_concurrent: count(self.min_concurrent),
             classes: self.classes.into_iter().flatten().map(class).collect(),
             per_key_max: count(self.per_key_max),
             key_overrides: overrides.collect::<anyhow::Result<_>>()?,

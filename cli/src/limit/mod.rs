@@ -121,17 +121,18 @@ pub async fn list(
     .await
 }
 
-/// A node of the first release would drop a setting that it does not know, and report success.
+/// An older node would drop a setting that it does not know, and report success.
 pub async fn check_cluster_version(channel: Channel, requests: &[SetLimitRequest]) -> anyhow::Result<()> {
-    if !requests.iter().any(SetLimitRequest::serves_callers_in_order) {
+    let Some((setting, needed)) =
+        requests.iter().filter_map(SetLimitRequest::newest_setting).max_by_key(|it| it.1)
+    else {
         return Ok(());
-    }
+    };
     let status = ClusterServiceClient::new(channel).get_status(GetStatusRequest {}).await.map_err(explain)?;
-    let (version, needed) =
-        (status.get_ref().cluster_version.map_or(Version::FIRST, Version), Version::FAIRNESS);
+    let version = status.get_ref().cluster_version.map_or(Version::FIRST, Version);
     ensure!(
         version >= needed,
-        "fairness: callers needs cluster version {needed}, and the cluster is at {version}; \
+        "{setting} needs cluster version {needed}, and the cluster is at {version}; \
          `fleetcap cluster status` shows which nodes to upgrade"
     );
     Ok(())

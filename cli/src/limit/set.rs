@@ -16,6 +16,7 @@ use crate::values::Time;
   fleetcap limit set fraud-vendor --max-concurrent 50 --per-key-max 10 --key-overrides big-customer=20
   fleetcap limit set inventory-db --max-concurrent 30 \\
       --classes interactive:reserved=24,lendable=12 --classes background:reserved=6,max=12
+  fleetcap limit set fraud-vendor --on-pushback adapt --min-concurrent 5
   fleetcap limit set inventory-db --clear classes
   fleetcap limit set fraud-vendor --max-concurrent 10 --for 1h")]
 pub struct Args {
@@ -39,6 +40,18 @@ pub struct Args {
     /// Who gets a contended permit: the pod that has fewest, or the caller that has waited longest [on creation: pods]
     #[arg(long, value_name = "BETWEEN", value_parser = ["pods", "callers"], ignore_case = true)]
     fairness: Option<String>,
+    /// pause obeys the vendor's Retry-After across the fleet. adapt also finds its real cap [on creation: ignore]
+    #[arg(long, value_name = "REACTION", value_parser = ["ignore", "pause", "adapt"], ignore_case = true)]
+    on_pushback: Option<String>,
+    /// What a pause stops: the whole limit, or the key whose call was pushed back [on creation: limit]
+    #[arg(long, value_name = "SCOPE", value_parser = ["limit", "key"], ignore_case = true)]
+    pushback_scope: Option<String>,
+    /// The longest pause, whatever the vendor asks for [on creation: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    max_pause: Option<prost_types::Duration>,
+    /// The fewest calls that adapt allows [on creation: 1]
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
+    min_concurrent: Option<u32>,
     /// A class, with any of reserved, lendable, max and share. Give it for each: they replace all the classes
     #[arg(long, visible_alias = "class", value_name = "NAME[:FIELD=N,...]", value_parser = parse_class)]
     classes: Vec<Class>,
@@ -73,6 +86,10 @@ impl Args {
             on_outage: self.on_outage.as_deref().map(str::to_ascii_lowercase),
             mode: self.mode.as_deref().map(str::to_ascii_lowercase),
             fairness: self.fairness.as_deref().map(str::to_ascii_lowercase),
+            on_pushback: self.on_pushback,
+            pushback_scope: self.pushback_scope,
+            max_pause: self.max_pause,
+            min_concurrent: self.min_concurrent,
             classes: self.classes,
             per_key_max: self.per_key_max,
             key_overrides,

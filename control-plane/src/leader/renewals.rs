@@ -80,6 +80,10 @@ pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> 
         per_key_max: _,
         key_overrides: _,
         fairness: _,
+        on_pushback: _,
+        pushback_scope: _,
+        max_pause: _,
+        min_concurrent: _,
     } = limit.settings();
     Some(LeaseTerms {
         lease_id: id.0,

@@ -101,12 +101,7 @@ impl Change {
     pub fn version(&self) -> Version {
         match self {
             Self::RaiseVersion(version) => *version,
-            // Even the default would be stored, as what to revert.
-            Self::SetLimit(SetLimit {
-                patch: Patch { fairness: Some(_), .. },
-                revert_after: Some(_),
-                ..
-            }) => Version::FAIRNESS,
+            Self::SetLimit(SetLimit { patch, revert_after: Some(_), .. }) => patch.version_to_revert(),
             Self::SetLimit(SetLimit { patch, name: _, if_version: _, revert_after: _ }) => patch.version(),
             Self::ApplyLimits { limits, prune: _, more_follow: _ } => {
                 limits.iter().map(|(_, patch)| patch.version()).max().unwrap_or_default()

@@ -137,6 +137,10 @@ fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
         per_key_max,
         key_overrides,
         fairness,
+        on_pushback,
+        pushback_scope,
+        max_pause,
+        min_concurrent,
     } = settings;
     let plain = [
         (CAP, max_concurrent.to_string()),
@@ -145,6 +149,10 @@ fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
         ("on_outage", on_outage.to_string()),
         ("mode", mode.to_string()),
         ("fairness", fairness.to_string()),
+        ("on_pushback", on_pushback.to_string()),
+        ("pushback_scope", pushback_scope.to_string()),
+        ("max_pause", format!("{max_pause:?}")),
+        ("min_concurrent", min_concurrent.to_string()),
         ("per_key_max", per_key_max.map(|max| max.to_string()).unwrap_or_default()),
     ];
     let classes = classes.iter().map(|(name, Class { reserved, lendable, max, share })| {

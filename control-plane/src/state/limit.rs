@@ -99,6 +99,10 @@ impl Loosest {
             per_key_max: _,
             key_overrides: _,
             fairness: _,
+            on_pushback: _,
+            pushback_scope: _,
+            max_pause: _,
+            min_concurrent: _,
         } = settings;
         Self { max_concurrent, on_outage, mode, has_higher_class_or_key_cap: false }
     }
@@ -132,8 +136,7 @@ impl Definition {
 
     /// The oldest cluster version that can hold it.
     pub(super) fn version(&self) -> Version {
-        let displaces_fairness = self.displaced().fairness.map(|_| Version::FAIRNESS);
-        displaces_fairness.unwrap_or_else(|| Patch::from(self.settings.clone()).version())
+        self.displaced().version_to_revert().max(Patch::from(self.settings.clone()).version())
     }
 
     fn displaced(&self) -> Patch {

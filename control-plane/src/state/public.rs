@@ -7,7 +7,7 @@ use fleetcap_proto::{
     bounds::{MAX_CLASSES, MAX_CONCURRENT, MAX_KEY_BYTES},
     internal::KeyOverrides,
     v1::{self, SetLimitRequest},
-    words::{Fairness, Mode, OnOutage},
+    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 use prost::Message;
 
@@ -16,6 +16,7 @@ use crate::fault::{Fault, parse_name};
 
 const LEASE_TTL_SECONDS: RangeInclusive<u64> = 1..=3_600;
 const GRACE_SECONDS: RangeInclusive<u64> = 0..=86_400;
+const PAUSE_SECONDS: RangeInclusive<u64> = 1..=86_400;
 const REVERT_SECONDS: RangeInclusive<u64> = 1..=30 * 86_400;
 const COUNTS: RangeInclusive<u32> = 0..=MAX_CONCURRENT;
 const SHARES: RangeInclusive<u32> = 1..=1_000;
@@ -60,6 +61,10 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
         per_key_max,
         key_overrides,
         fairness,
+        on_pushback,
+        pushback_scope,
+        max_pause,
+        min_concurrent,
         clear,
         if_version,
         revert_after,
@@ -70,18 +75,31 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
         max_concurrent: within("max_concurrent", *max_concurrent, COUNTS)?,
         lease_ttl: check_time("lease_ttl", *lease_ttl, LEASE_TTL_SECONDS)?,
         grace: check_time("grace", *grace, GRACE_SECONDS)?,
-        on_outage: either("on_outage", on_outage.as_deref(), [OnOutage::Stop, OnOutage::Hold])?,
-        mode: either("mode", mode.as_deref(), [Mode::Enforce, Mode::Observe])?,
+        on_outage: one_of("on_outage", on_outage.as_deref(), [OnOutage::Stop, OnOutage::Hold])?,
+        mode: one_of("mode", mode.as_deref(), [Mode::Enforce, Mode::Observe])?,
         classes: (!classes.is_empty()).then(|| check_classes(classes)).transpose()?,
         per_key_max: within("per_key_max", *per_key_max, COUNTS)?.map(Some),
         key_overrides: (!key_overrides.is_empty()).then(|| check_overrides(key_overrides)).transpose()?,
-        fairness: either("fairness", fairness.as_deref(), [Fairness::Pods, Fairness::Callers])?,
+        fairness: one_of("fairness", fairness.as_deref(), [Fairness::Pods, Fairness::Callers])?,
+        on_pushback: one_of(
+            "on_pushback",
+            on_pushback.as_deref(),
+            [OnPushback::Ignore, OnPushback::Pause, OnPushback::Adapt],
+        )?,
+        pushback_scope: one_of(
+            "pushback_scope",
+            pushback_scope.as_deref(),
+            [PushbackScope::Limit, PushbackScope::Key],
+        )?,
+        max_pause: check_time("max_pause", *max_pause, PAUSE_SECONDS)?,
+        min_concurrent: within("min_concurrent", *min_concurrent, 1..=MAX_CONCURRENT)?,
     };
     let mut patch = given.clone();
     for field in clear {
         let Some(default) = default_of(field).filter(|it| it.clone().except(&given) == *it) else {
-            let remedy = "name only lease_ttl, grace, on_outage, mode, classes, per_key_max, key_overrides or \
-                          fairness, and none that the request also sets";
+            let remedy = "name only lease_ttl, grace, on_outage, mode, classes, per_key_max, key_overrides, \
+                          fairness, on_pushback, pushback_scope, max_pause or min_concurrent, and none that the \
+                          request also sets";
             return Err(Fault::invalid("clear", format!("{} cannot be cleared; {remedy}", quoted(field))));
         };
         patch = patch.or(default);
@@ -135,6 +153,10 @@ fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
         per_key_max,
         key_overrides,
         fairness,
+        on_pushback,
+        pushback_scope,
+        max_pause,
+        min_concurrent,
     } = settings;
     let class = |(name, Class { reserved, lendable, max, share })| v1::Class {
         name,
@@ -154,6 +176,10 @@ fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
         per_key_max,
         key_overrides,
         fairness: fairness.to_string(),
+        on_pushback: on_pushback.to_string(),
+        pushback_scope: pushback_scope.to_string(),
+        max_pause: max_pause.try_into().ok(),
+        min_concurrent: Some(min_concurrent),
         ..Default::default()
     }
 }
@@ -170,6 +196,10 @@ fn default_of(field: &str) -> Option<Patch> {
         per_key_max,
         key_overrides,
         fairness,
+        on_pushback,
+        pushback_scope,
+        max_pause,
+        min_concurrent,
     } = Settings::default().into();
     let none = Patch::default();
     Some(match field {
@@ -181,6 +211,10 @@ fn default_of(field: &str) -> Option<Patch> {
         "per_key_max" | "perKeyMax" => Patch { per_key_max, ..none },
         "key_overrides" | "keyOverrides" => Patch { key_overrides, ..none },
         "fairness" => Patch { fairness, ..none },
+        "on_pushback" | "onPushback" => Patch { on_pushback, ..none },
+        "pushback_scope" | "pushbackScope" => Patch { pushback_scope, ..none },
+        "max_pause" | "maxPause" => Patch { max_pause, ..none },
+        "min_concurrent" | "minConcurrent" => Patch { min_concurrent, ..none },
         _ => return None,
     })
 }
@@ -232,13 +266,17 @@ fn within(field: &str, given: Option<u32>, range: RangeInclusive<u32>) -> Result
     Err(Fault::invalid(field, format!("{value} is {problem}; use {} to {}", range.start(), range.end())))
 }
 
-fn either<T: FromStr + Display>(
+fn one_of<T: FromStr + Display, const N: usize>(
     field: &str,
     given: Option<&str>,
-    [first, second]: [T; 2],
+    known: [T; N],
 ) -> Result<Option<T>, Fault> {
-    let unknown =
-        |word| Fault::invalid(field, format!("{} is unknown; use {first} or {second}", quoted(word)));
+    let unknown = |word| {
+        let known = known.map(|word| word.to_string());
+        let problem =
+            format!("{} is unknown; use {} or {}", quoted(word), known[..N - 1].join(", "), known[N - 1]);
+        Fault::invalid(field, problem)
+    };
     given.map(|word| word.parse().map_err(|_| unknown(word))).transpose()
 }
 

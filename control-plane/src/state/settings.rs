@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{
     Capabilities, Version,
-    words::{Fairness, Mode, OnOutage},
+    timing::DEFAULT_MAX_PAUSE,
+    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 
 pub const UNCAPPED: u32 = u32::MAX;
@@ -57,6 +58,10 @@ macro_rules! settings {
             pub fn except(self, other: &Self) -> Self {
                 Self { $($field: self.$field.filter(|_| other.$field.is_none()),)* }
             }
+
+            fn without_defaults(&self) -> Self {
+                Self { $($field: self.$field.clone().filter(|value| *value != $default),)* }
+            }
         }
     };
 }
@@ -71,6 +76,10 @@ settings! {
     per_key_max: Option<u32> = None,
     key_overrides: BTreeMap<String, u32> = BTreeMap::new(),
     fairness: Fairness = Fairness::Pods,
+    on_pushback: OnPushback = OnPushback::Ignore,
+    pushback_scope: PushbackScope = PushbackScope::Limit,
+    max_pause: Duration = DEFAULT_MAX_PAUSE,
+    min_concurrent: u32 = 1,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,8 +97,13 @@ impl Default for Class {
 }
 
 impl Patch {
-    /// The oldest cluster version that has all its settings.
+    /// The oldest cluster version that can apply it. An older node drops a field, which does no harm to a default.
     pub fn version(&self) -> Version {
+        self.without_defaults().version_to_revert()
+    }
+
+    /// The oldest that has all its fields, as is needed to store what they go back to.
+    pub fn version_to_revert(&self) -> Version {
         let Self {
             max_concurrent: _,
             lease_ttl: _,
@@ -100,9 +114,20 @@ impl Patch {
             per_key_max: _,
             key_overrides: _,
             fairness,
+            on_pushback,
+            pushback_scope,
+            max_pause,
+            min_concurrent,
         } = self;
-        // An older node drops the field, which does no harm while it is the default.
-        if *fairness == Some(Fairness::Callers) { Version::FAIRNESS } else { Version::FIRST }
+        let has_pushback = on_pushback.is_some()
+            || pushback_scope.is_some()
+            || max_pause.is_some()
+            || min_concurrent.is_some();
+        match () {
+            () if has_pushback => Version::PUSHBACK,
+            () if fairness.is_some() => Version::FAIRNESS,
+            () => Version::FIRST,
+        }
     }
 }
 
@@ -118,6 +143,7 @@ impl Settings {
         let Self {
             on_outage,
             mode,
+            on_pushback,
             max_concurrent: _,
             lease_ttl: _,
             grace: _,
@@ -125,9 +151,21 @@ impl Settings {
             per_key_max: _,
             key_overrides: _,
             fairness: _,
+            pushback_scope: _,
+            max_pause: _,
+            min_concurrent: _,
         } = self;
-        let hold = (*on_outage == OnOutage::Hold).then_some((Capabilities::HOLD, "on_outage: hold"));
-        hold.into_iter().chain((*mode == Mode::Observe).then_some((Capabilities::OBSERVE, "mode: observe")))
+        let requirements = [
+            (*on_outage == OnOutage::Hold, Capabilities::HOLD, "on_outage: hold"),
+            (*mode == Mode::Observe, Capabilities::OBSERVE, "mode: observe"),
+            (*on_pushback != OnPushback::Ignore, Capabilities::PUSHBACK, "on_pushback"),
+        ];
+        requirements.into_iter().filter_map(|(is_used, needed, setting)| is_used.then_some((needed, setting)))
+    }
+
+    /// Under `observe` every call runs, so pushback is only counted.
+    pub fn reaction(&self) -> OnPushback {
+        if self.mode == Mode::Observe { OnPushback::Ignore } else { self.on_pushback }
     }
 
     /// The empty name is for calls that name no class.

@@ -64,7 +64,7 @@ async fn nothing_is_overwritten_and_a_bad_backup_is_refused_by_its_cause() {
         (Vec::new(), "not a fleetcap backup"),
         (good[..good.len() - 1].into(), "checksum"),
         (changed(good.len() / 2, !good[good.len() / 2]), "checksum"),
-        (changed("fleetcap backup format ".len(), b'3'), "has format 3"),
+        (changed("fleetcap backup format ".len(), b'9'), "has format 9"),
     ] {
         fs::write(&file, bytes).unwrap();
         assert_says(&restore(&file, &target, &[]).await.unwrap_err(), &[cause]);

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use fleetcap_proto::{
     internal as pb,
-    words::{Fairness, Mode, OnOutage},
+    timing::DEFAULT_MAX_PAUSE,
+    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 use prost::Message;
 
@@ -26,6 +27,10 @@ impl From<Patch> for pb::SetLimit {
             per_key_max,
             key_overrides,
             fairness,
+            on_pushback,
+            pushback_scope,
+            max_pause,
+            min_concurrent,
         } = patch;
         Self {
             max_concurrent,
@@ -37,6 +42,10 @@ impl From<Patch> for pb::SetLimit {
             per_key_max: per_key_max.map(|max| pb::KeyCap { max }),
             key_overrides: key_overrides.map(|by_key| pb::KeyOverrides { by_key }),
             by_caller: fairness.map(|it| it == Fairness::Callers),
+            on_pushback: on_pushback.map(store_on_pushback),
+            pause_by_key: pushback_scope.map(|it| it == PushbackScope::Key),
+            max_pause_ms: max_pause.map(millis),
+            min_concurrent,
             name: String::new(),
             if_version: None,
             revert_after_ms: None,
@@ -56,6 +65,10 @@ impl From<pb::SetLimit> for Patch {
             per_key_max,
             key_overrides,
             by_caller,
+            on_pushback: reaction,
+            pause_by_key,
+            max_pause_ms,
+            min_concurrent,
             name: _,
             if_version: _,
             revert_after_ms: _,
@@ -70,6 +83,10 @@ impl From<pb::SetLimit> for Patch {
             per_key_max: per_key_max.map(|cap| cap.max),
             key_overrides: key_overrides.map(|overrides| overrides.by_key),
             fairness: by_caller.map(fairness),
+            on_pushback: reaction.map(on_pushback),
+            pushback_scope: pause_by_key.map(pushback_scope),
+            max_pause: max_pause_ms.map(duration),
+            min_concurrent,
         }
     }
 }
@@ -87,6 +104,10 @@ impl From<&Limit> for pb::LimitRecord {
             per_key_max,
             key_overrides,
             fairness,
+            on_pushback,
+            pushback_scope,
+            max_pause,
+            min_concurrent,
         } = settings;
         let Loosest {
             max_concurrent: promised,
@@ -104,6 +125,10 @@ impl From<&Limit> for pb::LimitRecord {
             per_key_max,
             key_overrides,
             by_caller: fairness == Fairness::Callers,
+            on_pushback: store_on_pushback(on_pushback),
+            pause_by_key: pushback_scope == PushbackScope::Key,
+            max_pause_ms: (max_pause != DEFAULT_MAX_PAUSE).then(|| millis(max_pause)),
+            min_concurrent: (min_concurrent != 1).then_some(min_concurrent),
             temporary: temporary.map(Into::into),
             version: *version,
             deleted: *deleted,
@@ -127,6 +152,10 @@ impl From<pb::LimitRecord> for Limit {
             per_key_max,
             key_overrides,
             by_caller,
+            on_pushback: reaction,
+            pause_by_key,
+            max_pause_ms,
+            min_concurrent,
             temporary,
             version,
             deleted,
@@ -145,6 +174,10 @@ impl From<pb::LimitRecord> for Limit {
             per_key_max,
             key_overrides,
             fairness: fairness(by_caller),
+            on_pushback: on_pushback(reaction),
+            pushback_scope: pushback_scope(pause_by_key),
+            max_pause: max_pause_ms.map_or(DEFAULT_MAX_PAUSE, duration),
+            min_concurrent: min_concurrent.unwrap_or(1),
         };
         let loosest = Loosest {
             max_concurrent: promised,
@@ -192,4 +225,24 @@ fn mode(observe: bool) -> Mode {
 
 fn fairness(by_caller: bool) -> Fairness {
     if by_caller { Fairness::Callers } else { Fairness::Pods }
+}
+
+fn pushback_scope(by_key: bool) -> PushbackScope {
+    if by_key { PushbackScope::Key } else { PushbackScope::Limit }
+}
+
+fn on_pushback(stored: i32) -> OnPushback {
+    match pb::OnPushback::try_from(stored).unwrap_or_default() {
+        pb::OnPushback::Unspecified => OnPushback::Ignore,
+        pb::OnPushback::Pause => OnPushback::Pause,
+        pb::OnPushback::Adapt => OnPushback::Adapt,
+    }
+}
+
+fn store_on_pushback(reaction: OnPushback) -> i32 {
+    i32::from(match reaction {
+        OnPushback::Ignore => pb::OnPushback::Unspecified,
+        OnPushback::Pause => pb::OnPushback::Pause,
+        OnPushback::Adapt => pb::OnPushback::Adapt,
+    })
 }
