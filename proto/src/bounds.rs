@@ -26,5 +26,7 @@ pub const MAX_CLASS_NAMES: usize = 64;
 pub const MAX_WAITS_PER_CLAIM: usize = 16;
 /// The most keys of one limit that are paused across the fleet at once.
 pub const MAX_PAUSED_KEYS: usize = 1_000;
+/// The most signals in one `Pushback`.
+pub const MAX_SIGNALS: usize = 64;
 /// What an agent may send. Each lease or slot that a message names counts as one.
 pub const MAX_REQUESTS_PER_SECOND: u32 = 50_000;

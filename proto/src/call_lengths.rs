@@ -14,6 +14,11 @@ pub fn upper_bound(bucket: usize) -> Duration {
     Duration::from_secs_f64((bucket as f64 / PER_DOUBLING).exp2() / 1e3)
 }
 
+/// The best guess at a call in it. Those under a millisecond all share the first.
+pub fn middle(bucket: usize) -> Duration {
+    upper_bound(bucket).div_f64((0.5 / PER_DOUBLING).exp2())
+}
+
 #[test]
 fn a_bucket_rounds_up_by_at_most_a_tenth() {
     for held in [1, 7, 200, 10_000, 86_400_000].map(Duration::from_millis) {

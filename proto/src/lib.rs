@@ -5,6 +5,7 @@ pub mod bounds;
 pub mod call_lengths;
 mod capabilities;
 mod codec;
+pub mod figures;
 mod ids;
 mod names;
 mod pace;
@@ -18,7 +19,7 @@ pub use capabilities::Capabilities;
 pub use ids::{AgentId, LeaseId, SlotId, SlotRef};
 pub use names::{BadName, LimitName, SlotName};
 pub use pace::Pace;
-pub use time::Moment;
+pub use time::{Moment, whole_millis};
 pub use version::Version;
 pub use wants::{Dialect, Wants};
 
@@ -43,6 +44,7 @@ pub mod v1 {
             let requests = match self {
                 Self::Attach(attach) => attach.holdings.len(),
                 Self::Renew(renew) => renew.leases.len(),
+                Self::Pushback(pushback) => pushback.pauses.len(),
                 _ => 1,
             };
             std::time::Duration::from_secs(1) / crate::bounds::MAX_REQUESTS_PER_SECOND
@@ -73,6 +75,25 @@ pub mod v1 {
                 if_version: None,
                 revert_after: None,
             })
+        }
+    }
+
+    impl Calls {
+        pub fn add(&mut self, more: &Self) {
+            let sums = [
+                (&mut self.admitted, more.admitted),
+                (&mut self.refused, more.refused),
+                (&mut self.would_refuse, more.would_refuse),
+                (&mut self.ok, more.ok),
+                (&mut self.pushed_back, more.pushed_back),
+                (&mut self.failed, more.failed),
+                (&mut self.timed_out, more.timed_out),
+                (&mut self.abandoned, more.abandoned),
+                (&mut self.unanswered, more.unanswered),
+                (&mut self.signals, more.signals),
+            ];
+            sums.into_iter().for_each(|(sum, more)| *sum = sum.saturating_add(more));
+            self.waited_us = self.waited_us.saturating_add(more.waited_us);
         }
     }
 

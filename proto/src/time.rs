@@ -20,6 +20,11 @@ impl Moment {
     }
 }
 
+/// Rounded up, for a message.
+pub fn whole_millis(duration: Duration) -> u32 {
+    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u32::MAX)
+}
+
 fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }

@@ -56,7 +56,7 @@ pub enum PushbackScope {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "snake_case")]
 pub enum Condition {
     Restored,
     Outdated,
@@ -65,6 +65,11 @@ pub enum Condition {
     Lowering,
     Tightening,
     Paused,
+    VendorPaused,
+    Unanswered,
+    TimingOut,
+    Pushback,
+    SlowVendor,
     Saturated,
     Silent,
     Refusing,
