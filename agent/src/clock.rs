@@ -1,9 +1,14 @@
 //! The time that deadlines are checked against. It runs on through a suspend, and ignores the wall clock.
 
+use std::time::Duration;
+
 use fleetcap_proto::Moment;
 use rustix::time::{ClockId, clock_gettime};
 
 pub trait Clock {
+    /// About how late [`Self::now_at_most`] is.
+    const LEAD: Duration = Duration::ZERO;
+
     fn now(&self) -> Moment;
 
     /// A cheaper reading that may be a little late, but is never early.
@@ -37,6 +42,8 @@ impl Clock for SystemClock {
 
 #[cfg(target_os = "linux")]
 impl Clock for SystemClock {
+    const LEAD: Duration = Duration::from_nanos(2 * coarse::TOLERANCE_NANOS);
+
     #[inline]
     fn now(&self) -> Moment {
         Moment(read(ClockId::Boottime))
@@ -61,7 +68,7 @@ mod coarse {
     use super::{Clock, ClockId, SystemClock, read};
 
     /// Two steps of the coarsest kernel clock.
-    const TOLERANCE_NANOS: u64 = 20_000_000;
+    pub const TOLERANCE_NANOS: u64 = 20_000_000;
 
     thread_local! {
         /// The coarse monotonic time that this thread last read, and the bound that goes with it.

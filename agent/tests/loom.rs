@@ -30,7 +30,7 @@ use fleetcap_agent::clock;
 use fleetcap_proto::{Moment, SlotName};
 use loom::thread;
 
-use pool::{LeaseStatus, Permits, Pool, PoolGroup, Turn, Waiting, Waits};
+use pool::{LeaseStatus, Mishap, Permits, Pool, PoolGroup, Turn, Waiting, Waits};
 use sync::AtomicBool;
 
 const NOW: Moment = Moment(1);
@@ -210,5 +210,22 @@ fn two_keys_cannot_both_have_the_last_room_of_an_outage_cap() {
         let caller = in_thread(&other, |pool| pool.take(NOW, Waits::NONE));
         let here = pool.take(NOW, Waits::NONE);
         assert_ne!(caller.join().unwrap().is_ok(), here.is_ok());
+    });
+}
+
+#[test]
+fn no_call_begins_once_another_thread_has_heard_of_a_pause_and_a_queued_one_waits_on() {
+    loom::model(|| {
+        let (pool, queuer) = (leased(1), Waits { queue_limit: 1, max_wait: Duration::MAX, ..BORROWER });
+        pool.group.pauses.configure(NOW, Duration::MAX, false);
+        let (ticket, other) =
+            (pool.try_acquire(&NOW).unwrap(), pool.group.pool(&SlotName::unchecked("", "key")));
+        let waiter = pool.wait(NOW, queuer).unwrap();
+        // Its look at the pauses must not be remembered past one that begins meanwhile.
+        let caller = in_thread(&pool, move |pool| (pool.release(ticket, &NOW), pool.paused_until(NOW)));
+        other.record(NOW, NOW, Mishap::PushedBack(Duration::from_secs(1)));
+        caller.join().unwrap();
+        assert!(matches!(pool.poll(waiter, NOW, Waker::noop()), Turn::Waiting(it) if it.place.queued));
+        assert!(pool.try_acquire(&NOW).is_err() && pool.semaphore.spoken_for() == 0);
     });
 }

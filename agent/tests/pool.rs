@@ -95,7 +95,7 @@ fn a_shadow_meets_the_fate_that_its_call_would_have() {
     assert_eq!(pool.expire_shadows(Moment(60)), Moment(90), "the queued one waits on");
     pool.release(first, &NOW);
     let usage = pool.take_usage();
-    assert_eq!((usage.admitted, usage.would_refuse, usage.refused), (3, 1, 0));
+    assert_eq!((usage.calls.admitted, usage.calls.would_refuse, usage.calls.refused), (3, 1, 0));
     assert_eq!((pool.running(), pool.semaphore.in_flight()), (2, 1));
     rest.into_iter().for_each(|call| _ = pool.release(call, &NOW));
     assert_eq!((pool.running(), pool.semaphore.idle(), pool.group.observing.running_calls()), (0, 1, 0));

@@ -85,12 +85,19 @@ impl<S: Borrow<Source>> Admission<S> {
     pub fn poll(&mut self, now: Moment, waker: &Waker) -> Step {
         let refusal = match self.advance(now, waker) {
             Ok(Step::WaitUntil(_)) if now >= self.give_up_at => Refusal::Deadline,
+            Ok(Step::WaitUntil(_)) if self.would_miss_end_of_pause(now) => Refusal::Paused,
             Ok(Step::WaitUntil(until)) => return Step::WaitUntil(until.min(self.give_up_at)),
             Ok(step) => return step,
             Err(refusal) => refusal,
         };
         self.give_up();
-        Step::Refused(refusal)
+        Step::Refused(self.source().explain(refusal, now))
+    }
+
+    fn would_miss_end_of_pause(&self, now: Moment) -> bool {
+        let waiting = self.waiter.as_ref().zip(self.source().paused_until(now));
+        waiting
+            .is_some_and(|(waiter, end)| !waiter.place.queued || waiter.until().min(self.give_up_at) <= end)
     }
 
     fn advance(&mut self, now: Moment, waker: &Waker) -> Result<Step, Refusal> {

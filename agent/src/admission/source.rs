@@ -6,7 +6,7 @@ use fleetcap_proto::{Moment, v1::Cap};
 
 use crate::{
     clock::Clock,
-    pool::{CallId, Held, LocalCap, LossSignal, Permits, Pool, Refusal, Ticket, Waits},
+    pool::{CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, Ticket, Waits},
 };
 
 #[derive(Clone)]
@@ -44,14 +44,36 @@ impl Source {
 
     /// It never waits, but a miss asks the leader for a permit, so that a later try may succeed.
     pub fn try_acquire(&self, now: Moment) -> Result<Tickets, Refusal> {
-        let local = self.local_cap().map(|cap| cap.take(now, Waits::NONE)).transpose()?;
+        let local = self.local_cap().map(|cap| cap.take(now, Waits::NONE)).transpose();
+        let local = local.map_err(|refusal| self.explain(refusal, now))?;
         let refusal = match (self.permits()?.take(now, Waits::NONE), self) {
             (Ok(permit), _) => return Ok(Tickets::new(permit, local)),
             (Err(Refusal::Full), Self::Leased { pool, .. }) => pool.note_miss(now),
             (Err(refusal), _) => refusal,
         };
         self.give_back_local(local);
-        Err(refusal)
+        Err(self.explain(refusal, now))
+    }
+
+    /// For a call that began then and did not end well. Its permit must still be held.
+    pub fn record(&self, now: Moment, began: Moment, mishap: Mishap) {
+        self.pool().inspect(|pool| pool.record(now, began, mishap));
+    }
+
+    /// When calls may begin again, if the vendor has asked them to wait.
+    pub fn paused_until(&self, now: Moment) -> Option<Moment> {
+        self.pool()?.paused_until(now)
+    }
+
+    /// The reason that a caller is given. During a pause, whether there was room is beside the point.
+    pub(super) fn explain(&self, refusal: Refusal, now: Moment) -> Refusal {
+        use Refusal::*;
+        match refusal {
+            Full | QueueFull | WaitTimeout | NoAnswer if self.paused_until(now).is_some() => return Paused,
+            NoAnswer | NoLease => _ = self.pool().inspect(|pool| pool.note_unanswered()),
+            _ => {}
+        }
+        refusal
     }
 
     /// Which cap a try met. Unless the leader has said that another is full, that is the permits that the pod has.
@@ -149,6 +171,10 @@ impl Tickets {
     #[inline]
     pub fn is_timed(&self) -> bool {
         self.permit.is_timed()
+    }
+
+    pub fn began(&self) -> Moment {
+        self.permit.began()
     }
 
     #[inline]

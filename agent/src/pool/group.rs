@@ -13,7 +13,8 @@ use fleetcap_proto::{Moment, SlotName, call_lengths, timing::DEFAULT_BORROW_WAIT
 use parking_lot::Mutex;
 
 use super::{
-    LeaseGuard, LeaseStatus, ObserveSwitch, OutageCap, Pool, Refusal, Totals, ticket::MIN_ANSWER_WAIT,
+    LeaseGuard, LeaseStatus, ObserveSwitch, OutageCap, Pauses, Pool, Refusal, Signals, Totals,
+    ticket::MIN_ANSWER_WAIT,
 };
 
 const MAX_RETIRED_CLASSES: usize = 256;
@@ -23,6 +24,8 @@ pub struct PoolGroup {
     pub guard: LeaseGuard,
     pub observing: ObserveSwitch,
     pub outage: OutageCap,
+    pub pauses: Pauses,
+    pub signals: Signals,
     /// The most calls that the pod makes at once, if it has such a cap.
     local_cap: OnceLock<u32>,
     answer_wait_ms: AtomicU32,
@@ -48,6 +51,8 @@ impl PoolGroup {
             guard: LeaseGuard::new(),
             observing: ObserveSwitch::default(),
             outage: OutageCap::new(),
+            pauses: Pauses::new(),
+            signals: Signals::new(),
             local_cap: OnceLock::new(),
             answer_wait_ms: AtomicU32::new(0),
             call_lengths: (0..call_lengths::BUCKETS).map(|_| AtomicU32::new(0)).collect(),

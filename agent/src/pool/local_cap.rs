@@ -48,7 +48,7 @@ impl LocalCap {
         let generation = self.loss.generation();
         self.check()?;
         let basis = Basis::Permit(self.semaphore.try_acquire().ok_or(Refusal::Full)?);
-        Ok(Ticket { basis, generation, timed_from: self.stats.start_timing(clock.now_at_most(), clock) })
+        Ok(Ticket { basis, generation, start: self.stats.start(clock.now_at_most(), clock) })
     }
 
     /// Returns how long the call took, if it was timed.
@@ -57,7 +57,7 @@ impl LocalCap {
         if let Basis::Permit(held) = ticket.basis {
             self.semaphore.release(held);
         }
-        ticket.timed_from.map(|from| clock.now().since(from))
+        ticket.start.is_timed.then(|| clock.now().since(ticket.start.at))
     }
 
     pub fn totals(&self) -> Totals {
@@ -74,8 +74,7 @@ impl LocalCap {
 
 impl Permits for LocalCap {
     fn take(&self, now: Moment, _: Waits) -> Result<Ticket, Refusal> {
-        self.try_acquire(&now)
-            .map(|ticket| Ticket { timed_from: self.stats.start_timing_slowly(now), ..ticket })
+        self.try_acquire(&now).map(|ticket| Ticket { start: self.stats.start_slowly(now), ..ticket })
     }
 
     fn wait(&self, now: Moment, waits: Waits) -> Result<Waiter, Refusal> {
@@ -98,7 +97,7 @@ impl Permits for LocalCap {
             (Some(Ok(held)), None) => Turn::Served(Ticket {
                 basis: Basis::Permit(held),
                 generation: waiter.generation,
-                timed_from: self.stats.note_slow_admission(now),
+                start: self.stats.note_slow_admission(now),
             }),
         }
     }

@@ -12,6 +12,8 @@ mod local_cap;
 mod loss;
 mod observer;
 mod outage;
+mod outcomes;
+mod pauses;
 mod queue;
 mod refusal;
 mod semaphore;
@@ -37,6 +39,9 @@ pub use loss::{CallId, LossSignal};
 pub use observer::ObserveSwitch;
 use observer::{Observer, Shadow};
 pub use outage::OutageCap;
+pub use outcomes::{Mishap, Signals};
+use pauses::PauseCheck;
+pub use pauses::{PauseScope, Pauses};
 use queue::Kind;
 pub use queue::Waiting;
 pub use refusal::Refusal;
@@ -60,6 +65,7 @@ pub struct Pool {
     pub listeners: Listeners,
     stats: Stats,
     observer: Observer,
+    pause_check: PauseCheck,
     /// The lease's permits.
     permits: AtomicU32,
     /// Misses by callers that did not stay to wait.
@@ -78,6 +84,7 @@ impl Pool {
             listeners: Listeners::default(),
             stats: Stats::default(),
             observer: Observer::new(),
+            pause_check: PauseCheck::default(),
             permits: AtomicU32::new(0),
             unattended_misses: AtomicU32::new(0),
             notified: AtomicBool::new(false),
@@ -96,15 +103,18 @@ impl Pool {
         if !guard.admits_at(soon) {
             guard.check(clock.now())?;
         }
+        if self.group.pauses.may_apply(&self.pause_check) && self.paused_until(clock.now()).is_some() {
+            return Err(Refusal::Paused);
+        }
         let basis = Basis::Permit(self.semaphore.try_acquire().ok_or(Refusal::Full)?);
-        Ok(Ticket { basis, generation, timed_from: self.stats.start_timing(soon, clock) })
+        Ok(Ticket { basis, generation, start: self.stats.start(soon, clock) })
     }
 
     /// Returns how long the call took, if it was timed.
     #[inline]
     pub fn release(&self, ticket: Ticket, clock: &impl Clock) -> Option<Duration> {
         self.end_call(ticket.basis);
-        ticket.timed_from.map(|from| self.note_length(clock.now().since(from)))
+        ticket.start.is_timed.then(|| self.note_length(clock.now().since(ticket.start.at)))
     }
 
     pub fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
@@ -120,6 +130,7 @@ impl Pool {
     /// Whether a call may still begin on a ticket that was taken a while ago, given that calls may begin at all.
     pub(crate) fn covers(&self, ticket: &Ticket, now: Moment) -> bool {
         !self.group.guard.loss.has_lost(ticket.generation, &now)
+            && self.paused_until(now).is_none()
             && (self.group.outage.calls() == 0
                 || self.every_call_has_a_permit()
                 || self.group.is_in_outage(now))
@@ -128,6 +139,9 @@ impl Pool {
     /// Asks for a permit on behalf of a caller that was refused and may try again, and says what to tell it.
     pub fn note_miss(&self, now: Moment) -> Refusal {
         self.stats.note_refusal();
+        if self.paused_until(now).is_some() {
+            return Refusal::Paused;
+        }
         self.ask_unattended(now);
         self.hints.shortage()
     }
@@ -169,7 +183,17 @@ impl Pool {
     }
 
     pub fn take_usage(&self) -> Usage {
-        self.stats.take_usage(self.admitted(), self.would_refuse())
+        self.stats.take_usage(self.admitted(), self.running(), self.would_refuse())
+    }
+
+    /// For a call that was refused with `no_answer` or `no_lease`.
+    pub fn note_unanswered(&self) {
+        self.stats.note_unanswered();
+    }
+
+    /// How long the first caller in line has waited, or with none, how long the last that had to wait did.
+    pub fn latest_wait(&self, now: Moment) -> Duration {
+        self.semaphore.waiting().since.map_or(self.stats.last_wait(), |since| now.since(since))
     }
 
     /// Calls that hold a permit, and those that run without one under `observe`.
@@ -195,6 +219,9 @@ impl Pool {
 
     /// Fails for a caller that is not to wait at all.
     fn wait_until(&self, now: Moment, waits: Waits, queued: bool) -> Result<Moment, Refusal> {
+        if self.paused_until(now).is_some_and(|until| !queued || now + waits.max_wait <= until) {
+            return Err(Refusal::Paused);
+        }
         self.hints.check_worth_waiting(now, queued)?;
         match waits.longest(queued) {
             Duration::ZERO if !queued => Err(Refusal::Full),
@@ -224,7 +251,7 @@ impl Pool {
         Some(Ticket {
             basis: Basis::Observed(shadow.map(Box::new)),
             generation,
-            timed_from: self.stats.note_slow_admission(now),
+            start: self.stats.note_slow_admission(now),
         })
     }
 
@@ -276,20 +303,26 @@ impl Pool {
 impl Permits for Pool {
     fn take(&self, now: Moment, waits: Waits) -> Result<Ticket, Refusal> {
         match self.try_acquire(&now) {
+            Err(Refusal::Paused) => Err(Refusal::Full),
+            Err(Refusal::NoLease) if self.group.is_in_outage(now) && self.paused_until(now).is_some() => {
+                Err(Refusal::Full)
+            }
             Err(refusal @ (Refusal::Full | Refusal::NoLease)) => {
                 let may_queue = waits.queue_limit > 0 && self.group.is_in_outage(now);
                 self.admit_without_permit(now, waits).ok_or(if may_queue { Refusal::Full } else { refusal })
             }
-            outcome => {
-                outcome.map(|ticket| Ticket { timed_from: self.stats.start_timing_slowly(now), ..ticket })
-            }
+            outcome => outcome.map(|ticket| Ticket { start: self.stats.start_slowly(now), ..ticket }),
         }
     }
 
     fn wait(&self, now: Moment, waits: Waits) -> Result<Waiter, Refusal> {
         let generation = self.group.guard.loss.generation();
+        let is_paused = self.paused_until(now).is_some();
+        if is_paused && self.semaphore.allowed() > 0 {
+            self.stop_for_pause();
+        }
         let joined = self.semaphore.join(now, Kind::Caller, waits.queue_limit, |queued| {
-            if !(queued && self.group.is_in_outage(now)) {
+            if !((queued || is_paused) && self.group.is_in_outage(now)) {
                 self.group.guard.check(now)?;
             }
             self.wait_until(now, waits, queued).inspect_err(|_| self.stats.note_refusal())
@@ -312,6 +345,12 @@ impl Permits for Pool {
                 return Turn::Refused(refusal);
             }
         };
+        if self.paused_until(now).is_some() {
+            self.stop_for_pause();
+            self.release_permit(held);
+            let waits = Waits { max_wait: waiter.until().since(now), ..waiter.waits };
+            return self.wait(now, waits).map_or_else(Turn::Refused, |again| self.poll(again, now, waker));
+        }
         // Any time may have passed since the permit was set aside, so the lease is checked only now.
         let lost = guard.loss.has_lost(generation, &now).then_some(Refusal::NoLease);
         if let Some(refusal) = guard.check(now).err().or(lost) {
@@ -322,10 +361,11 @@ impl Permits for Pool {
             };
             generation = present;
         }
+        self.stats.note_wait(now.since(waiter.since));
         Turn::Served(Ticket {
             basis: Basis::Permit(held),
             generation,
-            timed_from: self.stats.note_slow_admission(now),
+            start: self.stats.note_slow_admission(now),
         })
     }
 

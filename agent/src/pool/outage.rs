@@ -73,7 +73,7 @@ impl PoolGroup {
         }
         let pools = self.outage.in_use.lock().all(now, self);
         let first_in_line = || {
-            let usable = pools.iter().filter(|pool| pool.hints.shortage() == Refusal::Full);
+            let usable = pools.iter().filter(|pool| pool.may_use_outage_cap(now));
             usable.filter_map(|pool| Some((pool.semaphore.waiting().first?, pool))).min_by_key(|it| it.0)
         };
         while let Some((_, pool)) = first_in_line()
@@ -128,11 +128,7 @@ impl Pool {
         let (generation, held) = self.in_outage(now, 1, admit)??;
         // A shutdown waits only for the pools that the protocol knows of.
         self.notify();
-        Some(Ticket {
-            basis: Basis::Permit(held),
-            generation,
-            timed_from: self.stats.start_timing_slowly(now),
-        })
+        Some(Ticket { basis: Basis::Permit(held), generation, start: self.stats.start_slowly(now) })
     }
 
     /// With an outage cap, callers stay queued while a lease is lost. This says that they all have the present one's
@@ -149,8 +145,12 @@ impl Pool {
 
     /// Runs `admit` if the outage cap is in use, and has room for so many more calls.
     pub(super) fn in_outage<T>(&self, now: Moment, more: u64, admit: impl FnOnce() -> T) -> Option<T> {
-        let is_usable = self.group.is_in_outage(now) && self.hints.shortage() == Refusal::Full;
+        let is_usable = self.group.is_in_outage(now) && self.may_use_outage_cap(now);
         is_usable.then(|| self.group.with_outage_room(now, self, more, admit))?
+    }
+
+    fn may_use_outage_cap(&self, now: Moment) -> bool {
+        self.hints.shortage() == Refusal::Full && self.paused_until(now).is_none()
     }
 }
 

@@ -141,6 +141,10 @@ impl Queue {
         wakers
     }
 
+    pub fn take_wakers(&mut self) -> Vec<Waker> {
+        self.line.values_mut().filter_map(|entry| entry.waker.take()).collect()
+    }
+
     /// Makes a borrower of one that was queued. It keeps its place in line.
     pub fn end_wait(&mut self, place: &Place, answer_by: Moment) {
         self.borrowers.extend(self.line.contains_key(&place.number).then_some((place.number, answer_by)));

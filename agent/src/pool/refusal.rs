@@ -13,11 +13,12 @@ pub enum Refusal {
     Unauthorized,
     ShuttingDown,
     NoAnswer,
+    Paused,
 }
 
 impl Refusal {
     /// In the order of their discriminants, so that one can be kept in an atomic.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -29,5 +30,6 @@ impl Refusal {
         Self::Unauthorized,
         Self::ShuttingDown,
         Self::NoAnswer,
+        Self::Paused,
     ];
 }

@@ -115,6 +115,12 @@ impl Semaphore {
         self.refuse(refusal, Queue::numbers);
     }
 
+    /// Has everyone in line look again at whether to wait on.
+    pub fn wake_all(&self) {
+        let wakers = self.queue.lock().take_wakers();
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
     /// Takes an idle permit, unless someone is waiting for it.
     #[inline]
     pub(super) fn try_acquire(&self) -> Option<Held> {

@@ -2,9 +2,9 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, v1::Calls, whole_millis};
 
-use super::{Semaphore, Waiting};
+use super::{Mishap, Semaphore, Waiting};
 use crate::{
     clock::Clock,
     sync::{AtomicU32, AtomicU64},
@@ -21,18 +21,32 @@ pub struct Stats {
     /// Those that the semaphore's word does not count.
     admitted_slowly: AtomicU64,
     refused: AtomicU32,
+    unanswered: AtomicU32,
+    /// Pushed back, failed, timed out and abandoned.
+    mishaps: [AtomicU32; 4],
+    all_mishaps: AtomicU64,
+    signals: AtomicU32,
+    waited_micros: AtomicU64,
+    last_wait_millis: AtomicU32,
     timed_calls: AtomicU32,
     timed_nanos: AtomicU64,
     /// The totals when usage was last taken.
     admitted_before: AtomicU64,
     would_refuse_before: AtomicU64,
+    ok_before: AtomicU64,
+    ok_at_signal: AtomicU64,
+}
+
+/// When a call began: exactly if it is timed, and otherwise within a tick of the kernel's clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Start {
+    pub at: Moment,
+    pub is_timed: bool,
 }
 
 /// What happened since it was last taken.
 pub struct Usage {
-    pub admitted: u32,
-    pub refused: u32,
-    pub would_refuse: u32,
+    pub calls: Calls,
     pub timed_calls: u32,
     pub timed_total: Duration,
 }
@@ -49,21 +63,58 @@ pub struct Totals {
 }
 
 impl Stats {
-    /// When a call that starts now began, if it is to be timed. `soon` is no earlier than now.
+    /// `soon` is no earlier than now.
     #[inline]
-    pub fn start_timing(&self, soon: Moment, clock: &impl Clock) -> Option<Moment> {
-        take_turn(&self.sample_at, soon).then(|| clock.now())
+    pub fn start<C: Clock>(&self, soon: Moment, clock: &C) -> Start {
+        let is_timed = take_turn(&self.sample_at, soon);
+        Start { at: if is_timed { clock.now() } else { soon - C::LEAD }, is_timed }
     }
 
     /// Likewise, for a call that is not on the hot path.
-    pub fn start_timing_slowly(&self, now: Moment) -> Option<Moment> {
-        take_turn(&self.sample_slowly_at, now).then_some(now)
+    pub fn start_slowly(&self, now: Moment) -> Start {
+        Start { at: now, is_timed: take_turn(&self.sample_slowly_at, now) }
     }
 
-    /// For a call that did not find an idle permit. It starts timing too.
-    pub fn note_slow_admission(&self, now: Moment) -> Option<Moment> {
+    /// For a call that did not find an idle permit.
+    pub fn note_slow_admission(&self, now: Moment) -> Start {
         self.admitted_slowly.fetch_add(1, Relaxed);
-        self.start_timing_slowly(now)
+        self.start_slowly(now)
+    }
+
+    pub fn note_wait(&self, wait: Duration) {
+        self.waited_micros.fetch_add(wait.as_micros() as u64, Relaxed);
+        self.last_wait_millis.store(whole_millis(wait), Relaxed);
+    }
+
+    pub fn last_wait(&self) -> Duration {
+        Duration::from_millis(self.last_wait_millis.load(Relaxed).into())
+    }
+
+    pub fn note_mishap(&self, mishap: Mishap) {
+        let kinds: &[usize] = match mishap {
+            Mishap::PushedBack(_) => &[0],
+            Mishap::Failed => &[1],
+            Mishap::TimedOut { is_abandoned: false, .. } => &[2],
+            Mishap::TimedOut { is_abandoned: true, .. } => &[2, 3],
+        };
+        kinds.iter().for_each(|kind| _ = self.mishaps[*kind].fetch_add(1, Relaxed));
+        self.all_mishaps.fetch_add(1, Relaxed);
+    }
+
+    /// It is a little low while a call that has had a mishap still holds its permit.
+    pub fn ended_ok(&self, admitted: u64, running: u32) -> u64 {
+        admitted.saturating_sub(u64::from(running) + self.all_mishaps.load(Relaxed))
+    }
+
+    /// Says how many calls have ended well since the last, or since usage was taken if that is later.
+    pub fn note_signal(&self, ok: u64) -> u32 {
+        self.signals.fetch_add(1, Relaxed);
+        self.ok_at_signal.fetch_max(self.ok_before.load(Relaxed), Relaxed);
+        since(&self.ok_at_signal, ok)
+    }
+
+    pub fn note_unanswered(&self) {
+        self.unanswered.fetch_add(1, Relaxed);
     }
 
     pub fn note_refusal(&self) {
@@ -80,14 +131,23 @@ impl Stats {
     }
 
     /// It is given the totals so far.
-    pub fn take_usage(&self, admitted: u64, would_refuse: u64) -> Usage {
-        let since = |before: &AtomicU64, total: u64| {
-            total.saturating_sub(before.fetch_max(total, Relaxed)).try_into().unwrap_or(u32::MAX)
-        };
+    pub fn take_usage(&self, admitted: u64, running: u32, would_refuse: u64) -> Usage {
+        let [pushed_back, failed, timed_out, abandoned] =
+            self.mishaps.each_ref().map(|it| it.swap(0, Relaxed));
         Usage {
-            admitted: since(&self.admitted_before, admitted),
-            would_refuse: since(&self.would_refuse_before, would_refuse),
-            refused: self.refused.swap(0, Relaxed),
+            calls: Calls {
+                admitted: since(&self.admitted_before, admitted),
+                would_refuse: since(&self.would_refuse_before, would_refuse),
+                refused: self.refused.swap(0, Relaxed),
+                ok: since(&self.ok_before, self.ended_ok(admitted, running)),
+                pushed_back,
+                failed,
+                timed_out,
+                abandoned,
+                unanswered: self.unanswered.swap(0, Relaxed),
+                signals: self.signals.swap(0, Relaxed),
+                waited_us: self.waited_micros.swap(0, Relaxed),
+            },
             timed_calls: self.timed_calls.swap(0, Relaxed),
             timed_total: Duration::from_nanos(self.timed_nanos.swap(0, Relaxed)),
         }
@@ -99,6 +159,10 @@ impl Totals {
         self.waiting += u64::from(waiting.callers);
         self.waiting_since = self.waiting_since.into_iter().chain(waiting.since).min();
     }
+}
+
+fn since(before: &AtomicU64, total: u64) -> u32 {
+    total.saturating_sub(before.fetch_max(total, Relaxed)).try_into().unwrap_or(u32::MAX)
 }
 
 #[inline]

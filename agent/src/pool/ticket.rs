@@ -4,7 +4,7 @@ use std::{task::Waker, time::Duration};
 
 use fleetcap_proto::{Moment, timing::DEFAULT_BORROW_WAIT};
 
-use super::{CallId, Generation, Refusal, observer::Shadow, queue::Place, semaphore::Held};
+use super::{CallId, Generation, Refusal, observer::Shadow, queue::Place, semaphore::Held, stats::Start};
 
 /// However near the leader is, an answer is given this long.
 pub(super) const MIN_ANSWER_WAIT: Duration = Duration::from_millis(50);
@@ -15,7 +15,7 @@ pub(super) const MIN_ANSWER_WAIT: Duration = Duration::from_millis(50);
 pub struct Ticket {
     pub(super) basis: Basis,
     pub(super) generation: Generation,
-    pub(super) timed_from: Option<Moment>,
+    pub(super) start: Start,
 }
 
 #[derive(Debug)]
@@ -82,7 +82,11 @@ impl Ticket {
 
     #[inline]
     pub fn is_timed(&self) -> bool {
-        self.timed_from.is_some()
+        self.start.is_timed
+    }
+
+    pub fn began(&self) -> Moment {
+        self.start.at
     }
 
     #[inline]
