@@ -106,11 +106,12 @@ impl Link {
         mut servers: Vec<Address>,
         credentials: Credentials,
         pod: String,
+        program: String,
         cancel_linger: Duration,
     ) -> (Self, Handle) {
         // Straight from the system: two processes with one id would take each other's leases.
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        let agent = Agent::new(SystemClock.now(), Config { pod, cancel_linger, seed: high ^ low });
+        let agent = Agent::new(SystemClock.now(), Config { pod, program, cancel_linger, seed: high ^ low });
         let (sender, commands) = mpsc::unbounded_channel();
         let (notify, notifications) = mpsc::channel(MAX_SLOTS_PER_AGENT);
         let handle = Handle { commands: sender, notify };

@@ -57,7 +57,7 @@ impl PermitBalance {
 
     /// With no stream, a permit can reach no other pod's caller. So this pod's may as well use it.
     pub fn reuse_all(&mut self, pool: &Pool) {
-        pool.semaphore.allow(self.permits - self.draining);
+        pool.semaphore.allow(if pool.is_paused() { 0 } else { self.permits - self.draining });
     }
 
     pub fn handle_grant(&mut self, now: Moment, grant: &Grant, pool: &Pool, leaving: bool) {
@@ -70,7 +70,7 @@ impl PermitBalance {
         pool.hints.set_shortage(Refusal::Full);
         self.set_keep_idle(now, grant.keep_idle, pool);
         self.end_quiet(pool);
-        pool.semaphore.allow(if leaving { 0 } else { self.permits });
+        pool.semaphore.allow(if leaving || pool.is_paused() { 0 } else { self.permits });
         grant.reuse.into_iter().for_each(|most| pool.semaphore.allow_at_most(most));
     }
 

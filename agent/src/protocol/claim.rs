@@ -119,6 +119,10 @@ impl Claim {
     }
 
     fn wants(&self, pool: &Pool) -> Wants {
+        // Its callers claim their places again, with how long they have waited, when the pause ends.
+        if pool.is_paused() {
+            return Wants::default();
+        }
         let waiting = pool.semaphore.waiting();
         let tries = self.tries.max((self.wants_first_permit && waiting.all() == 0).into());
         let room = pool.group.local_cap().unwrap_or(MAX_CONCURRENT).saturating_sub(pool.permits());

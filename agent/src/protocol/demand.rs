@@ -27,12 +27,12 @@ impl Demand {
 
         // By Little's law, refused calls would have added their rate times the time that a call takes.
         let hold_seconds = if self.hold_seconds == 0.0 { DEFAULT_HOLD_SECONDS } else { self.hold_seconds };
-        let refused = f64::from(usage.refused) / elapsed.as_secs_f64().max(0.001) * hold_seconds;
+        let refused = f64::from(usage.calls.refused) / elapsed.as_secs_f64().max(0.001) * hold_seconds;
         let sample =
             (f64::from(pool.running() + pool.semaphore.waiting().callers) + refused).min(MAX_ESTIMATE);
 
         // A steady load varies by about its square root. Anything well beyond that is a change, to follow fast.
-        let untouched = usage.admitted == 0 && sample == 0.0;
+        let untouched = usage.calls.admitted == 0 && sample == 0.0;
         // A rise must also be more than a small burst, or many bursty pods would add up to a false overload.
         let spread = 3.0 * (self.calls + 0.5).sqrt();
         let changed = !(self.calls - spread..self.calls + spread + SMALL_BURST).contains(&sample);

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 use fleetcap_proto::{
     Dialect, LeaseId, LimitName, Moment, SlotName,
     timing::TRAFFIC_INTERVAL,
-    v1::{Calls, Close, Holding, LeaseTerms, Open, OpenRefused, Renewal, ToLeader, Traffic},
+    v1::{Calls, Close, Holding, LeaseTerms, Open, OpenRefused, Paused, Renewal, ToLeader, Traffic},
 };
 
-use super::{Outbox, lease::Lease, outage::Outage, slots::Slots, standing::Standing};
+use super::{Outbox, lease::Lease, outage::Outage, pushback::Pushback, slots::Slots, standing::Standing};
 use crate::pool::{LeaseStatus, PoolGroup};
 
 /// How long a process's first calls wait for its first lease: enough to see an election out.
@@ -38,6 +38,7 @@ pub struct LimitSession {
     shown: (LeaseStatus, Moment),
     standing: Standing,
     outage: Outage,
+    pushback: Pushback,
     /// The lease has lapsed, and calls run on the outage cap in place of its permits.
     is_suspended: bool,
     traffic_at: Moment,
@@ -70,6 +71,7 @@ impl LimitSession {
             shown: (LeaseStatus::Starting, Moment::ZERO),
             standing: Standing::NotLeasedYet,
             outage: Outage::new(now + FIRST_LEASE_WAIT),
+            pushback: Pushback::new(),
             is_suspended: false,
             traffic_at: now,
             round_trips: [Duration::MAX; ROUND_TRIPS_KEPT],
@@ -86,6 +88,7 @@ impl LimitSession {
         tracing::info!(limit = %self.limit, lease = terms.lease_id, "lease opened");
         let id = self.lease.insert(Lease::new(LeaseId(terms.lease_id))).id;
         self.slots.restart(id, true);
+        self.pushback.restart(&self.group);
         self.handle_renewed(now, sent_at, terms, cancel_linger);
         (self.unknown, self.unauthorized) = (false, false);
         self.refused_for.clear();
@@ -103,10 +106,29 @@ impl LimitSession {
     ) {
         if let Some(lease) = &mut self.lease {
             lease.renew(sent_at, terms, cancel_linger, &self.group);
+            self.pushback.handle_terms(now, &terms, &self.group);
             self.round_trips.rotate_right(1);
             self.round_trips[0] = now.since(sent_at);
-            let least = self.round_trips.into_iter().min();
-            self.group.set_round_trip(least.filter(|_| self.slots.dialect == Dialect::Claims));
+            self.group.set_round_trip(self.round_trip().filter(|_| self.slots.dialect == Dialect::Claims));
+        }
+    }
+
+    pub fn handle_paused(&mut self, now: Moment, paused: Paused) {
+        Pushback::handle_paused(now, paused, &self.group);
+        // No permit is on its way.
+        if self.slots.default_slot().pool.is_paused() {
+            self.end_start();
+        }
+    }
+
+    /// `is_alone` says that the pod may use its permits, and that no leader will grant again those that pushback took
+    /// out of use.
+    pub fn follow_pauses(&mut self, now: Moment, is_alone: bool, has_sampled: bool) {
+        let changed = self.pushback.follow_pauses(now, &self.group);
+        changed.iter().for_each(|scope| self.slots.follow_pause(scope));
+        let takes_pushback = self.lease.as_ref().is_some_and(|lease| lease.terms.max_pause_ms > 0);
+        if is_alone && (!changed.is_empty() || (has_sampled && takes_pushback)) {
+            self.slots.reuse_all();
         }
     }
 
@@ -173,6 +195,7 @@ impl LimitSession {
         let Some(lease) = &mut self.lease else { return Vec::new() };
         self.unauthorized = false;
         (lease.close_sent, lease.leaving_sent) = (false, false);
+        self.pushback.restart(&self.group);
         self.slots.restart(lease.id, admitting)
     }
 
@@ -254,6 +277,8 @@ impl LimitSession {
         if leaving && !std::mem::replace(&mut lease.leaving_sent, true) {
             self.slots.default_slot().report(now, true, out);
         }
+        // First, so that the leader knows of it before it gets the permits back.
+        self.pushback.act(now, id, self.round_trip().unwrap_or_default(), &self.group, out);
         self.slots.act(now, leaving, out);
         // A few calls can wait for a message that must be sent anyway, at the latest the next renewal.
         if now >= self.traffic_at && (out.is_speaking() || self.slots.has_many_calls_untold()) {
@@ -266,13 +291,23 @@ impl LimitSession {
 
     pub fn next_timeout(&self, attached: bool, leaving: bool, out: &Outbox) -> Moment {
         let lose_at = self.lease.as_ref().map_or(Moment::NEVER, Lease::lose_at);
-        let times = [self.starting_until, self.shown.1, lose_at, self.outage.next_timeout()];
+        let times = [
+            self.starting_until,
+            self.shown.1,
+            lose_at,
+            self.outage.next_timeout(),
+            self.pushback.next_end(),
+        ];
         let for_stream = match &self.lease {
-            Some(_) if attached => self.slots.next_timeout(out),
+            Some(_) if attached => self.slots.next_timeout(out).min(self.pushback.tell_at(&self.group, out)),
             None if attached && !leaving && self.opening.is_none() => self.open_at,
             _ => Moment::NEVER,
         };
         times.into_iter().filter(|time| *time > Moment::ZERO).fold(for_stream, Moment::min)
+    }
+
+    fn round_trip(&self) -> Option<Duration> {
+        self.round_trips.into_iter().min().filter(|least| *least < Duration::MAX)
     }
 
     fn follow_outage(&mut self, now: Moment, has_lapsed: bool, leaving: bool) {

@@ -10,6 +10,7 @@ mod lease;
 mod limit_session;
 mod outage;
 mod outbox;
+mod pushback;
 mod slot;
 mod slots;
 mod standing;
@@ -41,6 +42,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Config {
     pub pod: String,
+    /// Empty unless the pod is a job that runs one.
+    pub program: String,
     pub cancel_linger: Duration,
     /// The agent's id comes from this, so it must differ between processes.
     pub seed: u64,
@@ -49,6 +52,7 @@ pub struct Config {
 pub struct Agent {
     id: AgentId,
     pod: String,
+    program: String,
     cancel_linger: Duration,
     random: fastrand::Rng,
 
@@ -94,6 +98,7 @@ impl Agent {
         Self {
             id: AgentId(random.u64(..)),
             pod: config.pod,
+            program: config.program,
             cancel_linger: config.cancel_linger,
             random,
             cluster_id: None,
@@ -193,6 +198,7 @@ impl Agent {
             if let Some(elapsed) = elapsed {
                 session.sample(now, elapsed);
             }
+            session.follow_pauses(now, !attached && session.may_use_permits(self.leaving), elapsed.is_some());
             session.group.serve_in_outage(now);
             if attached {
                 session.act(now, self.leaving, &mut self.out);
@@ -277,6 +283,7 @@ impl Agent {
                 slots
                     .edit(SlotId(advice.slot), |slot| slot.balance.handle_advice(now, &advice, &slot.pool))?;
             }
+            ToAgent::Paused(paused) => self.session_mut(paused.lease_id)?.handle_paused(now, paused),
             ToAgent::Recall(recall) => {
                 let slots =
                     &mut self.sessions.get_mut(self.limits_by_lease.get(&LeaseId(recall.lease_id))?)?.slots;

@@ -6,6 +6,7 @@ use fleetcap_proto::{
     Dialect, Moment, SlotRef,
     timing::BORROW_REPEAT_INTERVAL,
     v1::{Calls, Report, ToLeader},
+    whole_millis,
 };
 
 use super::{Outbox, balance::PermitBalance, demand::Demand};
@@ -101,10 +102,8 @@ impl Slot {
     pub fn sample(&mut self, now: Moment, elapsed: Duration, calls: &mut Calls) {
         let usage = self.pool.take_usage();
         self.demand.sample(elapsed, &usage, &self.pool);
-        calls.admitted = calls.admitted.saturating_add(usage.admitted);
-        calls.refused = calls.refused.saturating_add(usage.refused);
-        calls.would_refuse = calls.would_refuse.saturating_add(usage.would_refuse);
-        if usage.admitted > 0 || usage.refused > 0 || !self.is_idle() {
+        calls.add(&usage.calls);
+        if usage.calls.admitted > 0 || usage.calls.refused > 0 || !self.is_idle() {
             self.used_at = now;
             self.has_had_callers = true;
         }
@@ -176,6 +175,7 @@ impl Slot {
             hold_seconds: self.demand.hold_seconds as f32,
             leaving,
             listening,
+            wait_ms: whole_millis(self.pool.latest_wait(now)),
             class: self.pool.name.class.to_string(),
             key: self.pool.name.key.to_string(),
         }));

@@ -17,7 +17,7 @@ use super::{
     Outbox,
     slot::{News, Slot},
 };
-use crate::pool::{Pool, Refusal};
+use crate::pool::{PauseScope, Pool, Refusal};
 
 /// How many slots each new one may look at to find an idle one, when there is no room. Unused tries are saved, so
 /// that a search can pass a long run of busy slots while a flood of new keys still costs little.
@@ -142,6 +142,20 @@ impl Slots {
         }
     }
 
+    /// A pause has begun, changed or ended.
+    pub fn follow_pause(&mut self, scope: &PauseScope) {
+        let ids =
+            scope.as_ref().map_or_else(|| self.slots.keys().copied().collect(), |key| self.ids_of_key(key));
+        for id in ids {
+            self.edit(id, |slot| {
+                if slot.pool.is_paused() {
+                    slot.pool.semaphore.allow(0);
+                    slot.pool.semaphore.wake_all();
+                }
+            });
+        }
+    }
+
     /// Estimates demand, and closes the passing slots that have been idle for `timeout`.
     pub fn sample(&mut self, now: Moment, elapsed: Duration, timeout: Duration) {
         let (mut behind, mut idle) = (Vec::new(), Vec::new());
@@ -204,12 +218,22 @@ impl Slots {
     }
 
     pub fn has_many_calls_untold(&self) -> bool {
-        self.calls.values().any(|calls| calls.admitted.max(calls.refused) > FEW_CALLS)
+        self.calls.values().any(|calls| calls.admitted.max(calls.refused).max(calls.ok) > FEW_CALLS)
     }
 
     /// With no stream or no lease, there is nobody to tell.
     pub fn forget_closed(&mut self) {
         self.closed.clear();
+    }
+
+    /// One look for each class, however many keys there are.
+    fn ids_of_key(&self, key: &Arc<str>) -> Vec<SlotId> {
+        let next_class = |class: &Arc<str>| {
+            let just_after = SlotName { class: format!("{class}\0").into(), key: Arc::default() };
+            self.ids.range(just_after..).next().map(|(name, _)| name.class.clone())
+        };
+        let classes = std::iter::successors(Some(Arc::default()), next_class);
+        classes.filter_map(|class| self.ids.get(&SlotName { class, key: key.clone() }).copied()).collect()
     }
 
     fn new_slot_ref(&mut self) -> SlotRef {

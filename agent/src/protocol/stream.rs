@@ -52,6 +52,7 @@ impl Agent {
             holdings,
             capabilities: Some(Capabilities::OURS.0),
             sends_claims: hello.takes_claims,
+            program: self.program.clone(),
         }));
     }
 
