@@ -9,10 +9,10 @@ use super::{groups::Load, index::SlotIndex, slot::SlotState, tuning::HEADROOM_WO
 use crate::ledger::Sums;
 
 pub fn pays(slot: &SlotState, index: &SlotIndex, sums: &Sums) -> bool {
-    // An agent of the first release gives a borrow little time, so a busy one is better off with permits at hand.
-    // A key's calls are so few that one refusal makes its slot look busy.
-    let is_busy = slot.usage.demand >= 1.0 && !slot.name.has_key();
-    (slot.dialect == Dialect::First && is_busy) || headroom(slot, index, sums) >= HEADROOM_WORTH_KEEPING
+    // An agent of the first release gives a borrow little time, and does not say if its callers only try. So it is
+    // better off with permits at hand, except for keys, whose calls are few.
+    let is_old = slot.dialect == Dialect::First && !slot.name.has_key();
+    is_old || headroom(slot, index, sums) >= HEADROOM_WORTH_KEEPING
 }
 
 /// What a slot that keeps permits is given beyond its claim, since one that has just run out is likely to again.
@@ -35,10 +35,12 @@ pub fn headroom(slot: &SlotState, index: &SlotIndex, sums: &Sums) -> f64 {
         if 2.0 * usage.demand > demand && cap > 0 { part.max(HEADROOM_WORTH_KEEPING) } else { part }
     };
     let class = || index.classes.get(&name.class).map(|class| class.holders.load).into_iter();
-    let of_limit = part(sums.total().cap(), &mut [index.load].into_iter());
+    let of_limit = part(sums.total().usable_cap(), &mut [index.load].into_iter());
     let of_reservation = part(sums.kept_for(&name.class), &mut class());
     let of_class = part(sums.class_terms(&name.class).max, &mut class());
-    let of_key =
-        part(sums.key_cap(&name.key), &mut index.groups_of_key(&name.key).map(|(_, it)| it.holders.load));
+    let of_key = part(
+        sums.usable_key_cap(&name.key),
+        &mut index.groups_of_key(&name.key).map(|(_, it)| it.holders.load),
+    );
     of_limit.max(of_reservation).min(of_class).min(of_key)
 }

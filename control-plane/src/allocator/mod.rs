@@ -79,6 +79,11 @@ impl Allocator {
         self.index.configure(fairness);
     }
 
+    /// More or fewer of these keys' permits may be free.
+    pub fn handle_keys_changed(&mut self, keys: Vec<Arc<str>>) {
+        self.index.touched_keys.extend(keys.into_iter().filter(|key| !key.is_empty()));
+    }
+
     /// The most that a slot's lease may be brought up to, whatever is free.
     pub fn set_allowance(&mut self, slot: SlotRef, allowance: Option<u32>) {
         // Its other slots may have made room meanwhile.
@@ -192,6 +197,10 @@ impl Allocator {
     /// How many of a slot's permits come back as their calls end.
     pub fn due_back(&self, slot: SlotRef) -> u32 {
         self.index.get(slot).map_or(0, |slot| slot.held - slot.reuse)
+    }
+
+    pub fn demand(&self) -> f64 {
+        self.index.load.demand()
     }
 
     pub fn dialect(&self, slot: SlotRef) -> Option<Dialect> {

@@ -8,7 +8,10 @@ mod sums;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use fleetcap_proto::{LeaseId, SlotName, SlotRef};
 
@@ -150,6 +153,16 @@ impl Ledger {
     /// Lends no more of a class's reservation than is left beyond `permits`. It can only make grants rarer.
     pub fn expect_use(&mut self, class: &str, permits: u32) {
         self.sums.expect_use(class, permits);
+    }
+
+    /// Grants nothing beyond it, and has permits over it recalled. It can only make grants rarer.
+    pub fn set_soft_cap(&mut self, soft_cap: Option<u32>) {
+        self.sums.set_soft_cap(soft_cap);
+    }
+
+    /// Likewise.
+    pub fn set_soft_cap_of_key(&mut self, key: &Arc<str>, soft_cap: Option<u32>) {
+        self.sums.set_soft_cap_of_key(key, soft_cap);
     }
 
     /// Notes a ceiling that is about to be proposed. It is refused if it is below the count (R3).

@@ -6,6 +6,8 @@ use super::Source;
 pub struct Sum {
     cap: u32,
     enforced: bool,
+    /// What pushback leaves of it. No promise rests on this.
+    soft_cap: Option<u32>,
     attached: u64,
     /// Ceilings, whose slack can put the sum far over the cap.
     unheard: u64,
@@ -25,6 +27,10 @@ impl Sum {
         if !enforced {
             self.spare = 0;
         }
+    }
+
+    pub fn set_soft_cap(&mut self, soft_cap: Option<u32>) {
+        self.soft_cap = soft_cap;
     }
 
     pub fn add_unheard(&mut self, count: u32) {
@@ -62,6 +68,14 @@ impl Sum {
         self.cap
     }
 
+    pub fn usable_cap(&self) -> u32 {
+        self.soft_cap.map_or(self.cap, |soft_cap| soft_cap.min(self.cap))
+    }
+
+    pub fn attached(&self) -> u32 {
+        self.attached.try_into().unwrap_or(u32::MAX)
+    }
+
     pub fn counted(&self) -> u64 {
         self.attached + self.unheard
     }
@@ -71,12 +85,13 @@ impl Sum {
     }
 
     pub fn free(&self) -> u32 {
-        self.headroom().max(self.spare)
+        let free = self.headroom().max(self.spare);
+        self.soft_cap.map_or(free, |soft_cap| free.min(soft_cap.saturating_sub(self.attached())))
     }
 
-    /// How far the attached counts, and `withheld` more, are over the cap. Unheard leases are no reason to recall.
+    /// How far the attached counts, and `withheld` more, are over the usable cap. Unheard leases are no reason to recall.
     pub fn excess(&self, withheld: u64) -> u64 {
-        (self.attached + withheld).saturating_sub(self.cap.into())
+        (self.attached + withheld).saturating_sub(self.usable_cap().into())
     }
 
     pub fn fits(&self) -> bool {

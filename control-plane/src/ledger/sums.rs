@@ -19,6 +19,8 @@ pub struct Sums {
     /// Only those that have slots.
     keys: BTreeMap<Arc<str>, Key>,
     keys_over_cap: usize,
+    /// Also of keys that have no slots.
+    soft_key_caps: BTreeMap<Arc<str>, u32>,
 }
 
 #[derive(Debug, Default)]
@@ -30,7 +32,7 @@ struct Class {
     expected: u32,
 }
 
-/// A class's settings, scaled down if the cap has been lowered under the reservations.
+/// A class's settings, scaled down under a soft cap, or if the cap has been lowered under the reservations.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ClassTerms {
     pub reserved: u32,
@@ -65,22 +67,40 @@ impl Sums {
             self.classes.entry(name.as_str().into()).or_default();
         }
         for (name, class) in &mut self.classes {
-            class.terms = terms_of(settings, name);
+            class.terms = terms_of(settings, self.total.usable_cap(), name);
             class.sum.set_cap(class.terms.max, enforced);
         }
         self.keys.iter_mut().for_each(|(name, key)| key.sum.set_cap(settings.key_cap(name), enforced));
         self.keys_over_cap = self.keys.values().filter(|key| !key.sum.fits()).count();
     }
 
+    pub fn set_soft_cap(&mut self, soft_cap: Option<u32>) {
+        let before = self.total.usable_cap();
+        self.total.set_soft_cap(soft_cap);
+        if self.total.usable_cap() != before {
+            for (name, class) in &mut self.classes {
+                class.terms = terms_of(&self.settings, self.total.usable_cap(), name);
+            }
+        }
+    }
+
+    pub fn set_soft_cap_of_key(&mut self, key: &Arc<str>, soft_cap: Option<u32>) {
+        self.soft_key_caps.remove(key);
+        self.soft_key_caps.extend(soft_cap.map(|cap| (key.clone(), cap)));
+        self.keys.get_mut(key).into_iter().for_each(|key| key.sum.set_soft_cap(soft_cap));
+    }
+
     pub fn add_slot(&mut self, name: &SlotName) {
         let class = self.classes.entry(name.class.clone()).or_insert_with(|| {
-            let terms = terms_of(&self.settings, &name.class);
+            let terms = terms_of(&self.settings, self.total.usable_cap(), &name.class);
             Class { sum: Sum::new(terms.max, self.enforced), terms, ..Class::default() }
         });
         class.slots += 1;
         if name.has_key() {
             let new = || Key { sum: Sum::new(self.settings.key_cap(&name.key), self.enforced), slots: 0 };
-            self.keys.entry(name.key.clone()).or_insert_with(new).slots += 1;
+            let key = self.keys.entry(name.key.clone()).or_insert_with(new);
+            key.sum.set_soft_cap(self.soft_key_caps.get(&name.key).copied());
+            key.slots += 1;
         }
     }
 
@@ -155,11 +175,17 @@ impl Sums {
     }
 
     pub fn class_terms(&self, class: &str) -> ClassTerms {
-        self.classes.get(class).map_or_else(|| terms_of(&self.settings, class), |class| class.terms)
+        self.classes
+            .get(class)
+            .map_or_else(|| terms_of(&self.settings, self.total.usable_cap(), class), |class| class.terms)
     }
 
     pub fn key_cap(&self, key: &str) -> u32 {
         self.keys.get(key).map_or(UNCAPPED, |key| key.sum.cap())
+    }
+
+    pub fn usable_key_cap(&self, key: &str) -> u32 {
+        self.keys.get(key).map_or(UNCAPPED, |key| key.sum.usable_cap())
     }
 
     /// Those that are defined, and any other that has slots.
@@ -199,9 +225,10 @@ impl Sums {
     }
 }
 
-fn terms_of(settings: &Settings, class: &str) -> ClassTerms {
-    let (cap, all) = (u64::from(settings.max_concurrent), settings.total_reserved());
-    let scaled = |permits: u32| if all > cap { (u64::from(permits) * cap / all) as u32 } else { permits };
+fn terms_of(settings: &Settings, usable_cap: u32, class: &str) -> ClassTerms {
+    // A soft cap shrinks what is reserved and what is not alike, so that it shuts no class out.
+    let all = settings.total_reserved().max(settings.max_concurrent.into()).max(1);
+    let scaled = |permits: u32| (u64::from(permits) * u64::from(usable_cap) / all) as u32;
     let defined = settings.classes.get(class).copied().unwrap_or_default();
     ClassTerms {
         reserved: scaled(defined.reserved),
