@@ -26,6 +26,8 @@ pub mod leader;
 mod ledger;
 mod listener;
 #[deny(clippy::disallowed_methods, clippy::disallowed_types)]
+mod pushback;
+#[deny(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod replica;
 mod runtime;
 pub mod server;
