@@ -66,6 +66,16 @@ impl LimitService for Api {
         self.answer(request, work, |_| Some(DeleteLimitResponse {}), relay).await
     }
 
+    async fn resume_limit(
+        &self,
+        request: Request<ResumeLimitRequest>,
+    ) -> Result<Response<ResumeLimitResponse>, Status> {
+        let work = replica::Request::Resume(parse_name("name", &request.get_ref().name)?);
+        let respond = expecting!(Reply::Limit(limit) => ResumeLimitResponse { limit: Some(*limit) });
+        let relay = async |leader, request| Client::new(leader).resume_limit(request).await;
+        self.answer(request, work, respond, relay).await
+    }
+
     async fn apply_limits(
         &self,
         request: Request<ApplyLimitsRequest>,

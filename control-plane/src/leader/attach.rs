@@ -20,8 +20,10 @@ pub fn check(
     limits: &Limits,
     state: &State,
 ) -> Result<BTreeMap<LeaseId, Holdings>, Fault> {
-    if attach.pod.len() > MAX_POD_NAME_BYTES {
-        return Err(Fault::invalid("pod", format!("a name is at most {MAX_POD_NAME_BYTES} bytes long")));
+    for (field, name) in [("pod", &attach.pod), ("program", &attach.program)] {
+        if name.len() > MAX_POD_NAME_BYTES {
+            return Err(Fault::invalid(field, format!("a name is at most {MAX_POD_NAME_BYTES} bytes long")));
+        }
     }
     if attach.holdings.len() > MAX_SLOTS_PER_AGENT {
         return Err(Fault::Exhausted(format!("an agent has at most {MAX_SLOTS_PER_AGENT} slots")));

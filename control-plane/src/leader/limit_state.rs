@@ -1,16 +1,17 @@
 //! One limit on the leader. It keeps the ledger, the allocator and the open slots in step.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{
     Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
-    v1::{Borrow, Grant, Report, Return},
+    v1::{Borrow, Calls, Grant, Paused, Pushback, Report, Return},
 };
 
 use super::{attach::Holdings, enforcement::Enforcement, pod_names::PodNames};
 use crate::{
     allocator::{Allocator, LedgerAccess, Order},
     ledger::{Ledger, Overdrawn},
+    pushback::{Fleet, Reactions},
     state::{Lease, Limit},
 };
 
@@ -18,6 +19,7 @@ use crate::{
 pub struct LimitState {
     ledger: Ledger,
     allocator: Allocator,
+    reactions: Reactions,
     /// What each open slot last reported. The ledger's other slots are unheard, or being closed.
     open_slots: BTreeMap<SlotRef, Reading>,
     enforcement: Enforcement,
@@ -30,6 +32,9 @@ pub struct Reading {
     pub in_flight: u32,
     pub waiting: u32,
     pub demand: f32,
+    /// Of its first caller, or of its last that had to wait.
+    pub wait: Duration,
+    pub reported_at: Moment,
 }
 
 impl LimitState {
@@ -39,6 +44,10 @@ impl LimitState {
 
     pub fn allocator(&self) -> &Allocator {
         &self.allocator
+    }
+
+    pub fn reactions(&self) -> &Reactions {
+        &self.reactions
     }
 
     /// `None` unless the slot is open.
@@ -65,7 +74,7 @@ impl LimitState {
 
     /// R1: it counts at its ceilings until it is attached.
     pub(super) fn add_lease(&mut self, now: Moment, id: LeaseId, lease: &Lease, limit: &Limit) {
-        self.follow(limit);
+        self.follow(now, limit);
         for (&slot, ceiling) in &lease.ceilings {
             self.ledger.inherit(SlotRef { lease: id, slot }, ceiling.name.clone(), ceiling.permits);
         }
@@ -165,15 +174,31 @@ impl LimitState {
 
     pub(super) fn report(&mut self, now: Moment, slot: SlotRef, report: &Report) {
         if let Some(reading) = self.open_slots.get_mut(&slot) {
-            *reading =
-                Reading { in_flight: report.in_flight, waiting: report.waiting, demand: report.demand };
+            *reading = Reading {
+                in_flight: report.in_flight,
+                waiting: report.waiting,
+                demand: report.demand,
+                wait: Duration::from_millis(report.wait_ms.into()),
+                reported_at: now,
+            };
             self.allocator.handle_report(now, slot, report);
             self.update_allowance(slot);
         }
     }
 
-    pub(super) fn calls_admitted(&mut self, now: Moment) {
-        self.allocator.handle_calls_admitted(now);
+    pub(super) fn count_calls(&mut self, now: Moment, calls: &Calls) {
+        if calls.admitted > 0 {
+            self.allocator.handle_calls_admitted(now);
+        }
+        self.reactions.handle_report(now, calls, self.ledger.sums().total().attached());
+    }
+
+    pub(super) fn push_back(&mut self, now: Moment, pushback: &Pushback) {
+        self.reactions.handle(now, pushback, self.ledger.sums().total().attached());
+    }
+
+    pub(super) fn resume(&mut self, now: Moment) {
+        self.reactions.resume(now);
     }
 
     pub(super) fn borrow(&mut self, now: Moment, slot: SlotRef, borrow: &Borrow) {
@@ -216,9 +241,11 @@ impl LimitState {
         !self.enforcement.is_about(limit)
     }
 
-    /// Lets the allocator act on whatever has changed, and gives all that must be done.
-    pub(super) fn act(&mut self, now: Moment, limit: &Limit) -> Vec<Order> {
-        self.follow(limit);
+    /// Lets the allocator act on whatever has changed, and gives all that must be done, and told to every pod.
+    pub(super) fn act(&mut self, now: Moment, limit: &Limit) -> (Vec<Order>, Option<Paused>) {
+        self.follow(now, limit);
+        let fleet = Fleet { demand: self.allocator.demand(), leases: limit.leases.len() };
+        self.allocator.handle_keys_changed(self.reactions.act(now, fleet, &mut self.ledger));
         self.allocator.act(now, &mut LedgerAccess::new(&mut self.ledger, &mut self.orders));
         // A permit that may not lie idle is in use until it comes back, and the agent does not report that.
         for order in &self.orders {
@@ -230,22 +257,23 @@ impl LimitState {
                 reading.in_flight = reading.in_flight.saturating_add(grant.permits);
             }
         }
-        std::mem::take(&mut self.orders)
+        (std::mem::take(&mut self.orders), self.reactions.take_news(now, fleet))
     }
 
     pub(super) fn next_timeout(&self) -> Moment {
-        self.allocator.next_timeout()
+        self.allocator.next_timeout().min(self.reactions.next_timeout())
     }
 
     pub(super) fn newly_obeyed(&mut self) -> Option<u64> {
         self.enforcement.newly_obeyed(|| self.ledger.sums().all_fit())
     }
 
-    fn follow(&mut self, limit: &Limit) {
+    fn follow(&mut self, now: Moment, limit: &Limit) {
         if self.is_behind(limit) {
             self.enforcement = Enforcement::new(limit);
             self.ledger.configure(limit.settings(), limit.is_obeyed());
             self.allocator.configure(limit.settings().fairness);
+            self.reactions.configure(now, limit.settings());
         }
     }
 

@@ -1,11 +1,14 @@
-//! The limits that have leases, and which of them must be acted on.
+//! The limits that have leases or pushback in force, and which of them must be acted on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleetcap_proto::{LimitName, Moment};
+use fleetcap_proto::{LimitName, Moment, v1::Paused};
 
 use super::LimitState;
-use crate::{allocator::Order, state::State};
+use crate::{
+    allocator::Order,
+    state::{Limit, State},
+};
 
 #[derive(Default)]
 pub struct Limits {
@@ -25,6 +28,8 @@ struct Entry {
 pub struct Decisions {
     pub limit: LimitName,
     pub orders: Vec<Order>,
+    /// For every pod, before the orders.
+    pub paused: Option<Paused>,
     /// The version that the fleet has just come to obey.
     pub obeyed_version: Option<u64>,
 }
@@ -57,12 +62,17 @@ impl Limits {
     pub(super) fn act(&mut self, now: Moment, state: &State) -> Option<Decisions> {
         let name = self.pending.pop_first()?;
         let entry = self.by_name.get_mut(&name).expect("a limit is removed only here");
-        let Some(record) = state.limits.get(&name).filter(|record| !record.leases.is_empty()) else {
+        let is_remembered = entry.limit.reactions().is_in_force();
+        let is_needed = |record: &&Limit| !record.leases.is_empty() || (is_remembered && !record.deleted);
+        let Some(record) = state.limits.get(&name).filter(is_needed) else {
             self.wakeups.remove(&(entry.wake_at, name.clone()));
             self.by_name.remove(&name);
-            return Some(Decisions { limit: name, orders: Vec::new(), obeyed_version: None });
+            return Some(Decisions { limit: name, orders: Vec::new(), paused: None, obeyed_version: None });
         };
-        let orders = entry.limit.act(now, record);
+        let (orders, paused) = entry.limit.act(now, record);
+        if record.leases.is_empty() && !entry.limit.reactions().is_in_force() {
+            self.pending.insert(name.clone());
+        }
         let wake_at = entry.limit.next_timeout();
         if wake_at != entry.wake_at {
             self.wakeups.remove(&(std::mem::replace(&mut entry.wake_at, wake_at), name.clone()));
@@ -70,6 +80,6 @@ impl Limits {
         }
         // Until then, pods may be acting on the settings of the cluster that the backup came from.
         let obeyed_version = state.restore_wait().is_none().then(|| entry.limit.newly_obeyed()).flatten();
-        Some(Decisions { limit: name, orders, obeyed_version })
+        Some(Decisions { limit: name, orders, paused, obeyed_version })
     }
 }

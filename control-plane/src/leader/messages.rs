@@ -2,9 +2,12 @@
 
 use fleetcap_proto::{
     AgentId, Capabilities, Dialect, LeaseId, LimitName, Moment, SlotId, SlotRef, Version,
-    bounds::MAX_CLASS_NAMES,
+    bounds::{MAX_CLASS_NAMES, MAX_KEY_BYTES, MAX_PAUSED_KEYS, MAX_SIGNALS},
     call_lengths,
-    v1::{Attach, Expired, OpenRefused, Opened, Renew, Report, ToAgent, ToLeader, Traffic},
+    v1::{
+        Attach, Calls, Expired, OpenRefused, Opened, Paused, Pushback, Renew, Report, ToAgent, ToLeader,
+        Traffic,
+    },
 };
 
 use super::{
@@ -43,6 +46,7 @@ impl Conversation<'_> {
             ToLeader::Renew(renew) => self.renew(&renew, next_round)?,
             ToLeader::Report(report) => self.report(&report)?,
             ToLeader::Traffic(traffic) => self.traffic(traffic)?,
+            ToLeader::Pushback(pushback) => self.pushback(&pushback)?,
             ToLeader::CloseSlot(close) => self.close_slot(SlotRef::new(close.lease_id, close.slot))?,
             ToLeader::Borrow(borrow) => {
                 let slot = SlotRef::new(borrow.lease_id, borrow.slot);
@@ -98,6 +102,7 @@ impl Conversation<'_> {
         let introduction = Introduction {
             agent,
             pod: attach.pod.into(),
+            program: attach.program.into(),
             capabilities: Capabilities::from_field(attach.capabilities),
             dialect: Dialect::with_claims(attach.sends_claims),
         };
@@ -124,6 +129,10 @@ impl Conversation<'_> {
         sessions.bind(self.stream, id, name);
         let limit = limits.edit(name);
         limit.attach(id, holdings);
+        let pauses: Vec<_> = limit.reactions().pauses().iter().flat_map(|it| it.running(self.now)).collect();
+        if !pauses.is_empty() {
+            sessions.send(self.stream, ToAgent::Paused(Paused { lease_id: id.0, pauses, resume: false }));
+        }
         leases.set_slots(id, limit.open_slots_of(id).count() - 1);
         leases.set_leaving(id, false);
         match leases.get(id) {
@@ -236,10 +245,28 @@ impl Conversation<'_> {
             ));
         }
         let Some(limit) = self.limit_of(LeaseId(traffic.lease_id))? else { return Ok(()) };
-        if traffic.calls.values().any(|calls| calls.admitted > 0) {
-            self.leader.limits.edit(&limit).calls_admitted(self.now);
+        // A soft target must rise again even if only pods that report no outcomes are left.
+        let has_outcomes =
+            self.leader.sessions.introduction(self.stream).capabilities.includes(Capabilities::PUSHBACK);
+        for calls in traffic.calls.values() {
+            let calls = if has_outcomes { *calls } else { Calls { ok: calls.admitted, ..*calls } };
+            self.leader.limits.edit(&limit).count_calls(self.now, &calls);
         }
         self.leader.events.push_back(Event::Traffic(limit, traffic));
+        Ok(())
+    }
+
+    fn pushback(&mut self, pushback: &Pushback) -> Result<(), Fault> {
+        let has_long_key = pushback.pauses.iter().any(|pause| pause.key().len() > MAX_KEY_BYTES);
+        if has_long_key || pushback.pauses.len() > MAX_PAUSED_KEYS || pushback.signals.len() > MAX_SIGNALS {
+            return Err(Fault::invalid(
+                "pushback",
+                "it has too many pauses or signals, or a key that is too long",
+            ));
+        }
+        if let Some(limit) = self.limit_of(LeaseId(pushback.lease_id))? {
+            self.leader.limits.edit(&limit).push_back(self.now, pushback);
+        }
         Ok(())
     }
 

@@ -22,7 +22,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use fleetcap_proto::{
     LeaseId, LimitName, Moment, Version,
-    v1::{Expired, Hello, RenewNow, Renewed, ToAgent, ToLeader, Traffic},
+    v1::{Expired, Hello, Paused, RenewNow, Renewed, ToAgent, ToLeader, Traffic},
 };
 
 pub use access::Access;
@@ -76,6 +76,8 @@ pub enum Input<'a> {
     Confirmed {
         round: u64,
     },
+    /// An operator ends the limit's pauses.
+    Resume(LimitName),
     WallClock {
         unix_ms: u64,
     },
@@ -87,6 +89,7 @@ pub enum Event {
     Changed(LimitName),
     Lease { limit: LimitName, pod: Arc<str>, event: LeaseEvent },
     Traffic(LimitName, Traffic),
+    Paused(LimitName, Paused),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -145,6 +148,7 @@ impl Leader {
             Input::WallClock { unix_ms } => {
                 self.timed.revert_what_is_due(unix_ms, state, &mut self.proposals)
             }
+            Input::Resume(name) => self.limits.edit(&name).resume(now),
             Input::Timeout => self.keep_time(now, state),
         }
         self.act(now, state);
@@ -224,7 +228,14 @@ impl Leader {
 
     /// Lets each limit that an input has touched act, and carries out what it decides.
     fn act(&mut self, now: Moment, state: &State) {
-        while let Some(Decisions { limit, orders, obeyed_version }) = self.limits.act(now, state) {
+        while let Some(Decisions { limit, orders, paused, obeyed_version }) = self.limits.act(now, state) {
+            if let Some(paused) = paused {
+                for id in state.limits.get(&limit).iter().flat_map(|record| &record.leases) {
+                    self.sessions
+                        .send_to_holder(*id, ToAgent::Paused(Paused { lease_id: id.0, ..paused.clone() }));
+                }
+                self.events.push_back(Event::Paused(limit.clone(), paused));
+            }
             orders.into_iter().for_each(|order| self.carry_out(&limit, order));
             if let Some(version) = obeyed_version {
                 self.proposals.push(Change::MarkEnforced { name: limit.clone(), version });

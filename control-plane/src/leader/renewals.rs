@@ -8,7 +8,7 @@ use std::{
 use fleetcap_proto::{
     LeaseId,
     v1::LeaseTerms,
-    words::{Mode, OnOutage},
+    words::{Mode, OnOutage, OnPushback, PushbackScope},
 };
 
 use super::{Limits, StreamId};
@@ -81,10 +81,11 @@ pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> 
         key_overrides: _,
         fairness: _,
         on_pushback: _,
-        pushback_scope: _,
-        max_pause: _,
+        pushback_scope,
+        max_pause,
         min_concurrent: _,
     } = limit.settings();
+    let (reaction, leased) = (limit.settings().reaction(), limits.get(&lease.limit));
     Some(LeaseTerms {
         lease_id: id.0,
         version: limit.version,
@@ -93,6 +94,10 @@ pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> 
         hold: on_outage == OnOutage::Hold,
         deleted: limit.deleted,
         observe: mode == Mode::Observe,
-        has_unheard: limits.get(&lease.limit).is_some_and(|it| it.ledger().sums().total().has_unheard()),
+        has_unheard: leased.is_some_and(|it| it.ledger().sums().total().has_unheard()),
+        max_pause_ms: if reaction == OnPushback::Ignore { 0 } else { millis(max_pause) },
+        pause_by_key: pushback_scope == PushbackScope::Key,
+        adapt: reaction == OnPushback::Adapt,
+        soft_target: leased.and_then(|it| it.reactions().soft_target()),
     })
 }

@@ -43,6 +43,7 @@ pub enum StreamOutput {
 pub struct Introduction {
     pub agent: AgentId,
     pub pod: Arc<str>,
+    pub program: Arc<str>,
     pub capabilities: Capabilities,
     pub dialect: Dialect,
 }
@@ -84,6 +85,11 @@ impl Sessions {
 
     pub fn stream_of(&self, lease: LeaseId) -> Option<StreamId> {
         self.bindings.get(&lease)?.stream
+    }
+
+    /// Empty unless the lease has a stream, and its pod is a job.
+    pub fn program_of(&self, lease: LeaseId) -> &str {
+        self.stream_of(lease).map_or("", |stream| &self.introduction(stream).program)
     }
 
     pub(super) fn is_open(&self, id: StreamId) -> bool {

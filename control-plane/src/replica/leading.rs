@@ -61,6 +61,11 @@ impl Leading {
                 self.requests.add_change(id, change, &author, self.leader.proposals())
             }
             Request::Members(goal) => self.members.push(now, id, goal),
+            // The answer waits for a quorum, so a deposed leader has the request made again.
+            Request::Resume(name) => {
+                self.handle(now, Input::Resume(name.clone()), state);
+                self.requests.add_query(id, Query::Limit(name), consensus.next_round());
+            }
             Request::Query(query) => self.requests.add_query(id, query, consensus.next_round()),
         }
         Ok(())

@@ -171,6 +171,11 @@ impl Replica {
     pub fn handle_wall_clock(&mut self, now: Moment, unix_ms: u64) {
         self.wall_clock = WallClock { at: now, unix_ms };
         self.tell_leader(now, Input::WallClock { unix_ms });
+        if let Some(leading) = &mut self.leading {
+            let members = status::members(now, &self.state, &self.consensus, true, |_| Member::default());
+            let unreachable = members.into_iter().filter(|it| !it.reachable()).map(|it| it.node_id).collect();
+            leading.insight.follow_cluster(self.wall_clock, unreachable, &self.state);
+        }
     }
 
     pub fn hand_over(&mut self, now: Moment) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use fleetcap_proto::v1;
+use fleetcap_proto::{LimitName, v1};
 use prost::Message;
 
 use super::{Goal, Query};
@@ -31,6 +31,8 @@ pub struct RequestId(pub u64);
 pub enum Request {
     Change(Change, Author),
     Members(Goal),
+    /// Ends the limit's pauses, which are not in the log.
+    Resume(LimitName),
     Query(Query),
 }
 
