@@ -1,33 +1,66 @@
-//! One word and one sentence on a limit's state.
+//! One word and one sentence on a limit's state. Every view and metric takes them from here.
 
 use std::time::Duration;
 
-use fleetcap_proto::{v1, words::Condition};
+use fleetcap_proto::{
+    figures::{number, percent, time},
+    v1::{self, Activity},
+    words::{Condition, OnPushback},
+};
 
-/// The word, and the sentence. `outdated` is a pod, and a setting that it cannot obey.
-pub fn summarise(
-    limit: &v1::Limit,
-    restore_wait: Option<Duration>,
-    outdated: Option<(&str, &str)>,
-) -> (Condition, String) {
+use super::view::seconds;
+
+/// A part of the recent calls is trouble from this much, if it is also more than a few.
+const MANY_REFUSED: f64 = 0.02;
+const MANY_ENDED_BADLY: f64 = 0.05;
+const FEW_CALLS: u32 = 2;
+/// Times the usual.
+pub const SLOWER: f64 = 2.0;
+const BUSIER: f64 = 1.5;
+/// Calls are stuck if none has ended for this long, nor for so many times their usual length.
+const STUCK: Duration = Duration::from_secs(5);
+const STUCK_CALLS: u32 = 5;
+
+type Finding = Option<(Condition, String)>;
+
+/// What is known of a limit beyond its picture.
+pub struct Facts<'a> {
+    pub restore_wait: Option<Duration>,
+    /// A pod, and a setting that it cannot obey.
+    pub outdated: Option<(&'a str, &'a str)>,
+    pub has_leases: bool,
+    /// How long it is since a call ended, and how long they usually take.
+    pub standstill: Option<(Duration, Duration)>,
+}
+
+/// The first that applies.
+pub fn summarise(limit: &v1::Limit, facts: &Facts) -> (Condition, String) {
+    let recent = limit.activity.unwrap_or_default();
+    let trouble = of_settings(limit, facts).or_else(|| of_answers(limit, &recent));
+    trouble.or_else(|| of_room(limit, &recent, facts)).unwrap_or_else(|| match facts.has_leases {
+        true => {
+            let (calls, cap) = (limit.in_flight(), limit.max_concurrent());
+            (Condition::Healthy, format!("Healthy: {calls} of {cap} in use{}", and_refused(&recent)))
+        }
+        false => (Condition::Unused, "Unused: no pod has a lease".into()),
+    })
+}
+
+/// Where the cap is not simply in force.
+fn of_settings(limit: &v1::Limit, facts: &Facts) -> Finding {
     let (cap, demand, states) =
         (limit.max_concurrent(), limit.demand(), limit.permit_states.unwrap_or_default());
-    let held = || format!("{} held for silent pods", counted(states.silent(), "permit is", "permits are"));
-    let and_held = || if states.silent() > 0 { format!(", and {}", held()) } else { String::new() };
-    if let Some(wait) = restore_wait.filter(|_| !limit.is_observing()) {
-        return (
-            Condition::Restored,
-            format!("Restored from a backup: no pod gets a lease for another {} s", wait.as_secs() + 1),
-        );
+    if let Some(wait) = facts.restore_wait.filter(|_| !limit.is_observing()) {
+        let summary =
+            format!("Restored from a backup: no pod gets a lease for another {} s", wait.as_secs() + 1);
+        return Some((Condition::Restored, summary));
     }
-    if let Some((pod, setting)) = outdated {
+    if let Some((pod, setting)) = facts.outdated {
         let others = if limit.outdated_pods.len() > 1 { ", and nor can others" } else { "" };
-        return (
-            Condition::Outdated,
-            format!("Outdated: pod {pod:?} cannot obey {setting}{others}; upgrade its agent"),
-        );
+        let summary = format!("Outdated: pod {pod:?} cannot obey {setting}{others}; upgrade its agent");
+        return Some((Condition::Outdated, summary));
     }
-    match () {
+    Some(match () {
         () if limit.is_observing() => (
             Condition::Observing,
             format!(
@@ -41,7 +74,7 @@ pub fn summarise(
                 "Outage caps in use: {} without a permit, so there can be up to {} for {cap}{}",
                 counted(limit.unleased_calls().try_into().unwrap_or(u32::MAX), "call runs", "calls run"),
                 limit.worst_case(),
-                and_held()
+                and_held(limit)
             ),
         ),
         () if limit.promised() > cap && states.recalling() > 0 => (
@@ -49,36 +82,133 @@ pub fn summarise(
             format!(
                 "Lowering to {cap}: {} still draining{}",
                 counted(states.recalling(), "call", "calls"),
-                and_held()
+                and_held(limit)
             ),
         ),
         () if limit.promised() > cap && states.silent() > 0 => {
-            (Condition::Lowering, format!("Lowering to {cap}: {}", held()))
+            (Condition::Lowering, format!("Lowering to {cap}: {}", held(limit)))
         }
         () if !limit.enforced() => (
             Condition::Tightening,
-            format!("Tightening: some pods do not obey the new settings yet{}", and_held()),
+            format!("Tightening: some pods do not obey the new settings yet{}", and_held(limit)),
         ),
         () if cap == 0 => (Condition::Paused, "Paused: the cap is 0, so every call is refused".into()),
-        () if demand > cap || (limit.saturated() && states.silent() > 0) => {
-            (Condition::Saturated, format!("Saturated: demand is {demand} for {cap}{}", and_held()))
-        }
-        () if limit.saturated() && (!limit.classes.is_empty() || limit.keys() > 0) => (
-            Condition::Saturated,
-            format!("Saturated in part: demand is {demand} for {cap}, but a class or a key has no more room"),
+        () => return None,
+    })
+}
+
+/// Where the vendor, or the control plane, answers badly or not at all.
+fn of_answers(limit: &v1::Limit, recent: &Activity) -> Finding {
+    let is_many = |calls| calls > FEW_CALLS && recent.part_of_ended(calls) >= MANY_ENDED_BADLY;
+    let of_ended = |calls| percent(recent.part_of_ended(calls));
+    let (cap, unanswered) = (limit.max_concurrent(), recent.part_of_offered(recent.unanswered()));
+    let pushback = |text| (Condition::Pushback, format!("Vendor pushes back: {text}"));
+    Some(match limit.soft_target {
+        _ if limit.paused_for.is_some() => (
+            Condition::VendorPaused,
+            format!("Paused by the vendor: calls resume in {} s", seconds(limit.paused_for).ceil()),
         ),
-        () if states.silent() > 0 => (Condition::Silent, format!("Short of permits: {}", held())),
-        () if limit.recently_refused() > 0 => {
-            let refused = counted(limit.recently_refused(), "call", "calls");
-            (
-                Condition::Refusing,
-                format!(
-                    "Refusing some: {refused} in the last 10 s, although demand is only {demand} for {cap}"
-                ),
-            )
+        _ if recent.unanswered() > FEW_CALLS && unanswered >= MANY_REFUSED => (
+            Condition::Unanswered,
+            format!(
+                "Control plane in trouble: {} of calls were refused because pods could not reach it in time",
+                percent(unanswered)
+            ),
+        ),
+        _ if is_many(recent.abandoned()) => (
+            Condition::TimingOut,
+            format!(
+                "Calls time out: {} of them, so the vendor may be working on more than {cap}; raise the timeout, or set finish_abandoned",
+                of_ended(recent.timed_out())
+            ),
+        ),
+        _ if is_many(recent.timed_out()) => (
+            Condition::TimingOut,
+            format!(
+                "Calls time out: {} of them, and they keep their permits until the vendor is done",
+                of_ended(recent.timed_out())
+            ),
+        ),
+        Some(target) => pushback(format!(
+            "the soft target is {target} of {cap}, and demand is {}{}",
+            limit.demand(),
+            and_refused(recent)
+        )),
+        None if limit.paused_keys() > 0 => {
+            pushback(format!("{} paused", counted(limit.paused_keys(), "key is", "keys are")))
         }
-        () if limit.leases.is_empty() => (Condition::Unused, "Unused: no pod has a lease".into()),
-        () => (Condition::Healthy, format!("Healthy: {} of {cap} in use", states.in_use())),
+        None if is_many(recent.pushed_back()) => {
+            let adapts = limit.on_pushback.parse() == Ok(OnPushback::Adapt);
+            let remedy = if adapts { "" } else { "; lower the cap, or set on_pushback to adapt" };
+            pushback(format!("it turns away {} of calls{remedy}", of_ended(recent.pushed_back())))
+        }
+        None => return None,
+    })
+}
+
+/// Where there are too few permits, and why.
+fn of_room(limit: &v1::Limit, recent: &Activity, facts: &Facts) -> Finding {
+    let (cap, demand, silent) =
+        (limit.max_concurrent(), limit.demand(), limit.permit_states.unwrap_or_default().silent());
+    let is_refusing =
+        recent.refused() > FEW_CALLS && recent.part_of_offered(recent.refused()) >= MANY_REFUSED;
+    let is_short = limit.saturated() && (is_refusing || limit.waiting() > 0);
+    let effects = format!("demand is {demand} for {cap}{}{}", and_refused(recent), and_held(limit));
+    Some(match slowness(recent, facts) {
+        _ if silent > 0 && demand <= cap => {
+            (Condition::Silent, format!("Short of permits: {}{}", held(limit), and_refused(recent)))
+        }
+        Some(slowness) if demand > cap || is_refusing => {
+            (Condition::SlowVendor, format!("Slow vendor: {slowness}; {effects}"))
+        }
+        _ if demand > cap => (Condition::Saturated, format!("Saturated: {effects}{}", more_traffic(recent))),
+        _ if is_short && (!limit.classes.is_empty() || limit.keys() > 0) => {
+            (Condition::Saturated, format!("Saturated in part: a class or a key has no more room; {effects}"))
+        }
+        _ if is_refusing => {
+            (Condition::Refusing, format!("Refusing some: {effects}{}", more_traffic(recent)))
+        }
+        _ => return None,
+    })
+}
+
+fn slowness(recent: &Activity, facts: &Facts) -> Option<String> {
+    let ((since_last, usual), lately) =
+        (facts.standstill?, Duration::from_secs_f64(seconds(recent.call_time)));
+    if since_last >= STUCK.max(usual * STUCK_CALLS) {
+        return Some(format!(
+            "no call has ended for {} s, and they usually take {}",
+            since_last.as_secs(),
+            time(usual)
+        ));
+    }
+    (lately >= usual.mul_f64(SLOWER)).then(|| format!("calls take {}, usually {}", time(lately), time(usual)))
+}
+
+fn more_traffic(recent: &Activity) -> String {
+    let usual = recent.usual_call_rate.filter(|usual| recent.call_rate() >= BUSIER * usual);
+    let text =
+        |usual| format!("; more traffic: {} calls/s, usually {}", number(recent.call_rate()), number(usual));
+    usual.map(text).unwrap_or_default()
+}
+
+fn and_refused(recent: &Activity) -> String {
+    match recent.refused() {
+        0 => String::new(),
+        calls => format!(", with {} of calls refused", percent(recent.part_of_offered(calls))),
+    }
+}
+
+fn held(limit: &v1::Limit) -> String {
+    let silent = limit.permit_states.unwrap_or_default().silent();
+    format!("{} held for silent pods", counted(silent, "permit is", "permits are"))
+}
+
+fn and_held(limit: &v1::Limit) -> String {
+    if limit.permit_states.is_some_and(|it| it.silent() > 0) {
+        format!(", and {}", held(limit))
+    } else {
+        String::new()
     }
 }
 

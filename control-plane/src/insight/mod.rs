@@ -2,20 +2,29 @@
 //!
 //! It reads the leader and is fed its events. The leader knows nothing of it, so nothing here can affect a permit.
 
+mod advice;
 mod condition;
+mod members;
 mod permit_states;
+mod recent;
 mod timeline;
 mod traffic;
 mod view;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use fleetcap_proto::{LimitName, Moment};
+use fleetcap_proto::{LimitName, Moment, figures};
 
+use members::Unreachable;
 pub use timeline::WallClock;
 use timeline::{Kind, Timelines};
+pub use traffic::CallCounts;
 use traffic::TrafficLog;
-pub use view::View;
+pub use view::{View, seconds};
 
 use crate::{
     leader::{Event, Leader},
@@ -25,6 +34,7 @@ use crate::{
 /// It lasts for one leader's term.
 pub struct Insight {
     timelines: Timelines,
+    unreachable: Unreachable,
     /// Only for limits that have had calls.
     traffic: BTreeMap<LimitName, TrafficLog>,
     changed: BTreeSet<LimitName>,
@@ -37,6 +47,7 @@ impl Insight {
         let (traffic, changed) = Default::default();
         Self {
             timelines: Timelines::new(now, clock),
+            unreachable: Unreachable::default(),
             traffic,
             changed,
             sequence: state.history.last_sequence(),
@@ -58,6 +69,17 @@ impl Insight {
                 Event::Lease { limit, pod, event } => {
                     self.timelines.note(now, &limit, Kind::Lease(event), pod)
                 }
+                Event::Paused(name, paused) => {
+                    if paused.resume {
+                        self.timelines.note(now, &name, Kind::Resume, Arc::default());
+                    }
+                    for pause in &paused.pauses {
+                        let wait = figures::time(Duration::from_millis(pause.left_ms.into()));
+                        let whom =
+                            pause.key.as_ref().map(|key| format!(" for key {key:?}")).unwrap_or_default();
+                        self.timelines.note(now, &name, Kind::Pause, format!("{wait}{whom}").into());
+                    }
+                }
                 Event::Traffic(name, traffic) => {
                     if let Ok(limit) = state.limits.live(&name) {
                         self.traffic.entry(name.clone()).or_default().add(now, &traffic, limit);
@@ -65,6 +87,13 @@ impl Insight {
                     }
                 }
             }
+        }
+    }
+
+    /// Call it several times a second, with the members that the leader has not just heard from.
+    pub fn follow_cluster(&mut self, clock: WallClock, unreachable: Vec<String>, state: &State) {
+        if self.timelines.correct_clock(clock) | self.unreachable.follow(clock.at, unreachable) {
+            self.changed.extend(state.limits.live_after("").map(|(name, _)| name.clone()));
         }
     }
 

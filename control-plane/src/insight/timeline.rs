@@ -15,6 +15,8 @@ const MAX_PER_LIMIT: usize = 300;
 const MAX_IN_ALL: usize = 100_000;
 const EVENTS_PER_PICTURE: usize = 10;
 const MERGE_WITHIN: Duration = Duration::from_secs(1);
+/// Smaller differences are left alone, so that an event keeps its time from one picture to the next.
+const CLOCK_TOLERANCE_MS: u64 = 1_000;
 
 /// What the wall clock read at some moment. It only labels what operators see.
 #[derive(Clone, Copy, Default)]
@@ -41,6 +43,8 @@ pub struct Sample {
     pub granted: u32,
     pub in_flight: u32,
     pub demand: u32,
+    pub soft_target: Option<u32>,
+    pub paused: bool,
     /// The leases that have most permits, with their pods.
     pub largest: Vec<(LeaseId, Arc<str>, u32)>,
 }
@@ -48,7 +52,7 @@ pub struct Sample {
 struct Event {
     at: Moment,
     kind: Kind,
-    /// The first pod's name, or the cap's change.
+    /// The first pod's name, the cap's change, or the first pause.
     subject: Arc<str>,
     others: u32,
 }
@@ -57,6 +61,15 @@ struct Event {
 pub enum Kind {
     Lease(LeaseEvent),
     Cap,
+    Pause,
+    Resume,
+}
+
+impl WallClock {
+    fn unix_ms_at(self, moment: Moment) -> u64 {
+        let [later, earlier] = [moment.since(self.at), self.at.since(moment)].map(|it| it.as_millis() as u64);
+        (self.unix_ms + later).saturating_sub(earlier)
+    }
 }
 
 impl Timelines {
@@ -92,16 +105,38 @@ impl Timelines {
             ..Default::default()
         };
         let samples = self.by_limit.get(limit).into_iter().flat_map(|timeline| &timeline.samples);
-        let samples =
-            samples.map(|&(at, Sample { max_concurrent, granted, in_flight, demand, ref largest })| {
+        let samples = samples.map(
+            |&(
+                at,
+                Sample { max_concurrent, granted, in_flight, demand, soft_target, paused, ref largest },
+            )| {
                 let leases = largest.iter().map(lease).collect();
-                v1::Sample { time: self.time(at), max_concurrent, granted, in_flight, demand, leases }
-            });
+                v1::Sample {
+                    time: self.time(at),
+                    max_concurrent,
+                    granted,
+                    in_flight,
+                    demand,
+                    leases,
+                    soft_target,
+                    paused,
+                }
+            },
+        );
         v1::Timeline { samples: samples.collect(), events: self.events(limit, usize::MAX) }
     }
 
     pub fn time(&self, moment: Moment) -> Option<prost_types::Timestamp> {
-        timestamp(self.clock.unix_ms + moment.since(self.clock.at).as_millis() as u64)
+        timestamp(self.clock.unix_ms_at(moment))
+    }
+
+    /// Says whether the wall clock has been set since it was last read. All times then move with it.
+    pub fn correct_clock(&mut self, clock: WallClock) -> bool {
+        let is_off = self.clock.unix_ms_at(clock.at).abs_diff(clock.unix_ms) > CLOCK_TOLERANCE_MS;
+        if is_off {
+            self.clock = clock;
+        }
+        is_off
     }
 
     pub fn recent_events(&self, limit: &LimitName) -> Vec<v1::Event> {
@@ -129,6 +164,11 @@ impl Timelines {
             Kind::Lease(LeaseEvent::Expiry) => ("expiry", format!("{who} expired")),
             Kind::Lease(LeaseEvent::Eviction) => ("eviction", format!("evicted {who}")),
             Kind::Cap => ("cap", format!("the cap went from {subject}")),
+            Kind::Pause if *others == 0 => ("pause", format!("the vendor asked for a pause of {subject}")),
+            Kind::Pause => {
+                ("pause", format!("the vendor asked for a pause of {subject}, and for {others} more"))
+            }
+            Kind::Resume => ("resume", "an operator ended the pauses".into()),
         };
         v1::Event { time: self.time(*at), kind: kind.into(), text }
     }

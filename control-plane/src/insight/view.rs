@@ -7,7 +7,12 @@ use fleetcap_proto::{
     words::{Mode, Presence},
 };
 
-use super::{Insight, TrafficLog, condition::summarise, permit_states::permit_states, timeline::Sample};
+use super::{
+    CallCounts, Insight, TrafficLog,
+    condition::{Facts, summarise},
+    permit_states::permit_states,
+    timeline::Sample,
+};
 use crate::{
     fault::Fault,
     leader::{Leader, LimitState},
@@ -16,6 +21,7 @@ use crate::{
 
 const BUSIEST_KEYS: usize = 10;
 const OUTDATED_PODS: usize = 10;
+const KEY_PAUSES: usize = 10;
 const PODS_PER_SAMPLE: usize = 10;
 
 /// A leader at one moment.
@@ -36,14 +42,23 @@ struct Totals {
 }
 
 impl View<'_> {
-    /// The settings and the totals.
+    /// The settings, the totals and the condition.
     pub fn limit(&self, name: &LimitName, limit: &Limit) -> v1::Limit {
         let (leased, traffic) = (self.leader.limits().get(name), self.insight.traffic.get(name));
-        let (all, refusals) = (self.totals(name).named(""), traffic.map(|log| log.all).unwrap_or_default());
+        let (all, refusals) = (self.totals(name).named(""), self.call_counts(name));
         let outdated_pods: Vec<_> =
             self.outdated(limit).take(OUTDATED_PODS).map(|(pod, _)| pod.into()).collect();
         let (worst_case, unleased_calls) = self.outage_caps(limit).unzip();
-        v1::Limit {
+        let activity = traffic.and_then(|log| log.recent.activity(self.now));
+        let mut pauses = self.pauses(name).peekable();
+        let shown = v1::Limit {
+            activity,
+            recently_refused: Some(activity.unwrap_or_default().refused()),
+            permit_states: Some(permit_states(self, name, limit)),
+            soft_target: leased.and_then(|leased| leased.reactions().soft_target()),
+            paused_for: pauses.next_if(|pause| pause.key.is_none()).and_then(|pause| time_left(&pause)),
+            paused_keys: Some(pauses.count() as u32),
+            cluster_warning: self.insight.unreachable.warning.clone(),
             worst_case,
             unleased_calls,
             enforced: Some(
@@ -62,24 +77,33 @@ impl View<'_> {
             class_usage: self.class_usage(name, limit),
             keys: Some(leased.map_or(0, |leased| leased.ledger().sums().key_count()) as u32),
             ..show_limit(name, limit)
-        }
+        };
+        let facts = Facts {
+            restore_wait: self.leader.restore_wait_left(self.now),
+            outdated: self.outdated(limit).next(),
+            has_leases: !limit.leases.is_empty(),
+            standstill: traffic.and_then(|log| log.recent.standstill(self.now)),
+        };
+        let (condition, summary) = summarise(&shown, &facts);
+        v1::Limit { condition: condition.to_string(), summary, ..shown }
     }
 
-    /// Those, with the leases, the keys and the condition.
+    /// Those, with the leases, the keys and the events.
     pub fn picture(&self, name: &LimitName) -> Result<v1::Limit, Fault> {
-        let (limit, Insight { timelines, traffic, .. }) = (self.state.limits.live(name)?, self.insight);
-        let picture = v1::Limit {
+        let (limit, timelines) = (self.state.limits.live(name)?, &self.insight.timelines);
+        Ok(v1::Limit {
             leases: limit.leases.iter().filter_map(|id| self.lease(*id)).collect(),
             busiest_keys: self.busiest_keys(name),
+            key_pauses: self.key_pauses(name),
             as_of: timelines.time(self.now),
-            permit_states: Some(permit_states(self, name, limit)),
-            recently_refused: Some(traffic.get(name).map_or(0, |log| log.recently_refused(self.now))),
             events: timelines.recent_events(name),
             ..self.limit(name, limit)
-        };
-        let (condition, summary) =
-            summarise(&picture, self.leader.restore_wait_left(self.now), self.outdated(limit).next());
-        Ok(v1::Limit { condition: condition.to_string(), summary, ..picture })
+        })
+    }
+
+    /// In this term.
+    pub fn call_counts(&self, name: &LimitName) -> CallCounts {
+        self.insight.traffic.get(name).map(|log| log.all).unwrap_or_default()
     }
 
     pub fn lease(&self, id: LeaseId) -> Option<v1::Lease> {
@@ -92,8 +116,14 @@ impl View<'_> {
             None => Presence::Unheard,
         };
         let all = Totals::of_lease(limit, id).named("");
+        let readings = || limit.ledger().slots_of(id).filter_map(|slot| limit.reading(slot));
+        let waiting =
+            readings().filter(|it| it.waiting > 0).map(|it| it.wait + self.now.since(it.reported_at));
+        let waited = waiting.max().or(readings().max_by_key(|it| it.reported_at).map(|it| it.wait));
         Some(v1::Lease {
             id: id.0,
+            program: self.leader.sessions().program_of(id).into(),
+            waited: waited.and_then(whole_millis),
             limit: record.limit.to_string(),
             pod: record.pod.to_string(),
             state: presence.to_string(),
@@ -109,8 +139,10 @@ impl View<'_> {
 
     pub fn advice(&self, name: &LimitName) -> Result<v1::AdviseLimitResponse, Fault> {
         let limit = self.state.limits.live(name)?;
-        let advice = self.insight.traffic.get(name).unwrap_or(&TrafficLog::default()).advise(self.now, limit);
-        Ok(v1::AdviseLimitResponse { limit: Some(self.limit(name, limit)), ..advice })
+        let (shown, none) = (self.limit(name, limit), TrafficLog::default());
+        let past_hour = &self.insight.traffic.get(name).unwrap_or(&none).past_hour;
+        let advice = past_hour.advise(self.now, limit, shown.activity.unwrap_or_default());
+        Ok(v1::AdviseLimitResponse { limit: Some(shown), ..advice })
     }
 
     pub fn timeline(&self, name: &LimitName) -> v1::Timeline {
@@ -130,8 +162,23 @@ impl View<'_> {
             granted: all.granted(),
             in_flight: all.in_flight(),
             demand: all.demand(),
+            soft_target: leased.and_then(|leased| leased.reactions().soft_target()),
+            paused: self.pauses(name).next().is_some_and(|pause| pause.key.is_none()),
             largest: holders.into_iter().take(PODS_PER_SAMPLE).filter_map(with_pod).collect(),
         })
+    }
+
+    /// The whole limit's comes first.
+    fn pauses(&self, name: &LimitName) -> impl Iterator<Item = v1::Pause> {
+        let pauses = self.leader.limits().get(name).and_then(|leased| leased.reactions().pauses());
+        pauses.into_iter().flat_map(|pauses| pauses.running(self.now))
+    }
+
+    fn key_pauses(&self, name: &LimitName) -> Vec<v1::KeyPause> {
+        let mut pauses: Vec<_> = self.pauses(name).collect();
+        pauses.sort_by_key(|pause| Reverse(pause.left_ms));
+        let show = |pause: v1::Pause| Some(v1::KeyPause { paused_for: time_left(&pause), key: pause.key? });
+        pauses.into_iter().filter_map(show).take(KEY_PAUSES).collect()
     }
 
     /// If any pod has one: the most calls that there can be, and how many have no permit.
@@ -221,4 +268,13 @@ impl Totals {
 
 pub(super) fn whole_millis(time: Duration) -> Option<prost_types::Duration> {
     Duration::from_millis(time.as_millis() as u64).try_into().ok()
+}
+
+/// Zero if it is unset.
+pub fn seconds(time: Option<prost_types::Duration>) -> f64 {
+    time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default().as_secs_f64()
+}
+
+fn time_left(pause: &v1::Pause) -> Option<prost_types::Duration> {
+    whole_millis(Duration::from_millis(pause.left_ms.into()))
 }

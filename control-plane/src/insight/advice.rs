@@ -1,0 +1,160 @@
+//! Sizes a limit by Little's law, from its calls of the past hour.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use fleetcap_proto::{
+    Moment,
+    bounds::MAX_CONCURRENT,
+    call_lengths, figures,
+    timing::TRAFFIC_INTERVAL,
+    v1::{Activity, AdviseLimitResponse, Calls},
+};
+
+use super::{condition::SLOWER, recent::RECENT, view::seconds};
+use crate::state::Limit;
+
+const WINDOW: Duration = Duration::from_secs(3_600);
+const PERIOD: Duration = Duration::from_secs(60);
+const FEW_CALLS: u64 = 100;
+
+/// Each list is oldest first.
+#[derive(Default)]
+pub struct PastHour {
+    periods: VecDeque<Period>,
+    /// The last minute again, in shorter periods.
+    last_minute: VecDeque<Period>,
+}
+
+#[derive(Default)]
+struct Period {
+    began: Moment,
+    calls: u64,
+    has_refusals: bool,
+    /// The most calls in ten seconds.
+    busiest_stretch: u64,
+    lengths: BTreeMap<u32, u64>,
+}
+
+impl PastHour {
+    /// `recent_calls` are those of the last ten seconds.
+    pub fn add(&mut self, now: Moment, calls: &Calls, recent_calls: u64, holds: &BTreeMap<u32, u32>) {
+        for (periods, length, kept) in
+            [(&mut self.periods, PERIOD, WINDOW), (&mut self.last_minute, RECENT, PERIOD)]
+        {
+            while periods.pop_front_if(|period| period.began + kept <= now).is_some() {}
+            if periods.back().is_none_or(|period| now >= period.began + length) {
+                periods.push_back(Period { began: now, ..Period::default() });
+            }
+            let period = periods.back_mut().expect("there is one now");
+            period.calls = period.calls.saturating_add(u64::from(calls.admitted) + u64::from(calls.refused));
+            period.has_refusals |= calls.refused > 0;
+            period.busiest_stretch = period.busiest_stretch.max(recent_calls);
+            holds
+                .iter()
+                .for_each(|(bucket, calls)| *period.lengths.entry(*bucket).or_default() += u64::from(*calls));
+        }
+    }
+
+    pub fn advise(&self, now: Moment, limit: &Limit, recent: Activity) -> AdviseLimitResponse {
+        let periods = || self.periods.iter().filter(|period| now < period.began + WINDOW);
+        let window =
+            periods().next().map_or(Duration::ZERO, |first| now.since(first.began) + TRAFFIC_INTERVAL);
+        let rate = |calls: u64, time: Duration| calls as f64 / time.max(TRAFFIC_INTERVAL).as_secs_f64();
+        let calls = periods().map(|period| period.calls).fold(0, u64::saturating_add);
+        let peak_rate =
+            rate(periods().map(|period| period.busiest_stretch).max().unwrap_or(0), window.min(RECENT));
+        let lengths = lengths_in(periods());
+        let timed_calls: u64 = lengths.values().sum();
+
+        let mut advice = AdviseLimitResponse {
+            window: Duration::from_secs(window.as_secs()).try_into().ok(),
+            calls: Some(calls),
+            mean_rate: Some(rate(calls, window)),
+            peak_rate: Some(peak_rate),
+            timed_calls: Some(timed_calls),
+            ..Default::default()
+        };
+        let (Some(p95), Some(longest)) = (quantile(&lengths, 0.95), quantile(&lengths, 1.0)) else {
+            advice.warnings.push(
+                "no call has ended since the last election; run some traffic, under mode observe if you like"
+                    .into(),
+            );
+            return advice;
+        };
+        let concurrency = peak_rate * p95.as_secs_f64();
+        let headroom = 2.0 * concurrency.sqrt();
+        (advice.hold_p95, advice.hold_longest) = (p95.try_into().ok(), longest.try_into().ok());
+        (advice.concurrency, advice.headroom) = (Some(concurrency), Some(headroom));
+        let suggested = ((concurrency + headroom).ceil() as u32).max(1);
+        advice.suggested = Some(suggested);
+
+        let last_minute = lengths_in(self.last_minute.iter().filter(|period| now < period.began + PERIOD));
+        advice.recent_hold_p95 = quantile(&last_minute, 0.95).and_then(|time| time.try_into().ok());
+        let length = |(bucket, calls): (&u32, &u64)| {
+            call_lengths::middle(*bucket as usize).as_secs_f64() * *calls as f64
+        };
+        let mean = lengths.iter().map(length).sum::<f64>() / timed_calls as f64;
+        let recent_mean = seconds(recent.call_time);
+        let busiest_minute = periods().map(|period| period.calls).max().unwrap_or(0);
+        let load = (rate(busiest_minute, window.min(PERIOD)) * mean).max(recent.call_rate() * recent_mean);
+        advice.load = Some(load);
+        advice.refused_at_cap = Some(part_refused(load, limit.settings().max_concurrent));
+        advice.refused_at_suggested = Some(part_refused(load, suggested));
+        if recent_mean >= SLOWER * mean {
+            let [now, before] = [recent_mean, mean].map(Duration::from_secs_f64).map(figures::time);
+            advice.warnings.push(format!(
+                "calls took {now} on average in the last 10 s, against {before} over the window; the suggestion is \
+                 for the window, and a higher cap may slow a struggling vendor further"
+            ));
+        }
+
+        let grace = limit.settings().grace;
+        if longest > grace {
+            advice.warnings.push(format!(
+                "calls ran for up to {longest:.1?}, and grace is {grace:?}: a pod that is cut off cancels such calls, \
+                 and a vendor that keeps working on them can see more than the cap; raise grace, \
+                 at the cost that a dead pod's permits stay unusable for that long"
+            ));
+        }
+        if window < PERIOD || timed_calls < FEW_CALLS {
+            advice
+                .warnings
+                .push("this rests on little traffic; ask again after the busiest time of day".into());
+        }
+        if periods().any(|period| period.has_refusals) {
+            advice.warnings.push(
+                "calls were refused, and each retry counts as a call; mode observe shows the true rate"
+                    .into(),
+            );
+        }
+        advice
+    }
+}
+
+fn lengths_in<'a>(periods: impl Iterator<Item = &'a Period>) -> BTreeMap<u32, u64> {
+    let mut lengths = BTreeMap::new();
+    periods
+        .flat_map(|it| &it.lengths)
+        .for_each(|(bucket, calls)| *lengths.entry(*bucket).or_default() += calls);
+    lengths
+}
+
+/// Erlang's B formula, one permit at a time until next to nothing is refused.
+fn part_refused(load: f64, cap: u32) -> f64 {
+    let with_one_more = |part: f64, permits| load * part / (f64::from(permits) + load * part);
+    (1..=cap.min(MAX_CONCURRENT))
+        .try_fold(1.0, |part, permits| (part > 1e-9).then(|| with_one_more(part, permits)))
+        .unwrap_or(0.0)
+}
+
+fn quantile(lengths: &BTreeMap<u32, u64>, part: f64) -> Option<Duration> {
+    let mut left = (lengths.values().sum::<u64>() as f64 * part).ceil() as u64;
+    let reached = lengths.iter().filter(|(_, calls)| **calls > 0).find(|(_, calls)| {
+        left = left.saturating_sub(**calls);
+        left == 0
+    });
+    reached.map(|(bucket, _)| call_lengths::upper_bound(*bucket as usize))
+}
