@@ -21,7 +21,7 @@ use tonic::{Code, Request, Status};
 use crate::{auth::Pass, grpc::Api, json::reflect, runtime::node::Leadership};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 12] = [
     ("/", "text/html; charset=utf-8", include_str!("../../dashboard/index.html")),
     ("/dashboard/style.css", "text/css", include_str!("../../dashboard/style.css")),
     ("/dashboard/icon.svg", "image/svg+xml", include_str!("../../dashboard/icon.svg")),
@@ -30,6 +30,8 @@ const FILES: [(&str, &str, &str); 10] = [
     ("/dashboard/dom.js", SCRIPT, include_str!("../../dashboard/dom.js")),
     ("/dashboard/overview.js", SCRIPT, include_str!("../../dashboard/overview.js")),
     ("/dashboard/limit.js", SCRIPT, include_str!("../../dashboard/limit.js")),
+    ("/dashboard/activity.js", SCRIPT, include_str!("../../dashboard/activity.js")),
+    ("/dashboard/figures.js", SCRIPT, include_str!("../../dashboard/figures.js")),
     ("/dashboard/past.js", SCRIPT, include_str!("../../dashboard/past.js")),
     ("/dashboard/chart.js", SCRIPT, include_str!("../../dashboard/chart.js")),
 ];

@@ -1,6 +1,6 @@
 //! Where each member is, from the flags, from the log, and from what members say of themselves.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use fleetcap_proto::{
     internal::{Identity, Sender},
@@ -28,6 +28,7 @@ pub struct Directory {
 struct Heard {
     address: Option<Address>,
     release: String,
+    http_listen: Option<SocketAddr>,
     stands_alone: bool,
 }
 
@@ -73,6 +74,7 @@ impl Directory {
                     address: sender.address.parse().ok(),
                     release: sender.version.chars().take(40).collect(),
                     stands_alone: sender.stands_alone,
+                    http_listen: sender.http_listen.parse().ok(),
                 },
             );
         }
@@ -104,9 +106,16 @@ impl Directory {
 
     /// What is known here of a member, for people.
     pub fn describe(&self, id: u64) -> v1::Member {
-        let Heard { release, stands_alone, .. } = self.heard.get(&id).cloned().unwrap_or_default();
+        let Heard { release, stands_alone, http_listen, .. } =
+            self.heard.get(&id).cloned().unwrap_or_default();
+        let address = self.address(id).map(|address| address.to_string()).unwrap_or_default();
+        let http_address = http_listen.and_then(|listen| match listen.ip().is_unspecified() {
+            true => Some(format!("{}:{}", address.rsplit_once(':')?.0, listen.port())),
+            false => Some(listen.to_string()),
+        });
         v1::Member {
-            address: self.address(id).map(|address| address.to_string()).unwrap_or_default(),
+            address,
+            http_address: http_address.unwrap_or_default(),
             version: release,
             stands_alone: stands_alone && self.members.len() > 1,
             ..Default::default()

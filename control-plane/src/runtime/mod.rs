@@ -4,6 +4,7 @@ pub mod board;
 pub mod certificates;
 pub mod directory;
 mod leader_watch;
+mod limit_metrics;
 pub mod metrics;
 pub mod node;
 pub mod peers;

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use fleetcap_proto::{Moment, v1};
-use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 
-use super::node::Node;
+use super::{
+    limit_metrics::{self, LimitReading},
+    node::Node,
+};
 use crate::{
     leader::Counters,
     replica::{KnownLeader, Replica},
@@ -26,59 +29,12 @@ struct Sample {
     counters: Counters,
 }
 
-type Reading = fn(&v1::Limit) -> Option<u32>;
-
-/// A node that does not lead knows only the first two.
-const LIMIT_GAUGES: [(&str, &str, Reading); 11] = [
-    ("fleetcap_limit_max_concurrent", "The cap.", |limit| limit.max_concurrent),
-    ("fleetcap_limit_observing", "1 under observe.", |limit| Some(limit.is_observing().into())),
-    ("fleetcap_limit_granted", "Permits that pods hold.", |limit| limit.granted),
-    ("fleetcap_limit_in_flight", "Calls running, as pods last reported.", |limit| limit.in_flight),
-    ("fleetcap_limit_waiting", "Callers waiting, as pods last reported.", |limit| limit.waiting),
-    ("fleetcap_limit_demand", "Calls that would be in flight with no cap.", |limit| limit.demand),
-    ("fleetcap_limit_leases", "Leases on the limit.", |limit| limit.pods),
-    ("fleetcap_limit_enforced", "0 under observe, and while a lowering drains.", |limit| {
-        limit.enforced.map(u32::from)
-    }),
-    ("fleetcap_limit_worst_case", "The cap plus the pods' outage caps, if any has one.", |limit| {
-        limit.worst_case.map(|calls| calls.try_into().unwrap_or(u32::MAX))
-    }),
-    ("fleetcap_limit_unleased_calls", "Calls that run on outage caps, as pods last reported.", |limit| {
-        limit.unleased_calls.map(|calls| calls.try_into().unwrap_or(u32::MAX))
-    }),
-    ("fleetcap_limit_keys", "Keys in use.", |limit| limit.keys),
-];
-
-type ClassReading = fn(&v1::Usage) -> Option<u32>;
-
-const CLASS_GAUGES: [(&str, &str, ClassReading); 4] = [
-    ("fleetcap_class_granted", "Permits that pods hold for the class.", |class| class.granted),
-    ("fleetcap_class_in_flight", "The class's calls running, as pods last reported.", |class| {
-        class.in_flight
-    }),
-    ("fleetcap_class_waiting", "The class's callers waiting, as pods last reported.", |class| class.waiting),
-    ("fleetcap_class_demand", "The class's calls that would be in flight with no cap.", |class| class.demand),
-];
-
-type Count = fn(&v1::Limit) -> Option<u64>;
-
-const LIMIT_COUNTERS: [(&str, &str, Count); 2] = [
-    ("fleetcap_limit_refused_total", "Calls refused for want of a permit in this leader's term.", |limit| {
-        limit.refused
-    }),
-    (
-        "fleetcap_limit_would_refuse_total",
-        "Calls that only observe let through in this leader's term.",
-        |limit| limit.would_refuse,
-    ),
-];
-
 pub async fn scrape(node: Arc<Node>) -> Result<String, String> {
     let sample = node.inspect(|replica, _| Sample::of(replica)).await.unwrap_or_default();
     let members = node.status().await.unwrap_or_default().members;
-    let mut limits = Vec::<v1::Limit>::new();
+    let mut limits = Vec::<LimitReading>::new();
     loop {
-        let after = limits.last().map(|last| last.name.clone()).unwrap_or_default();
+        let after = limits.last().map(|(last, _)| last.name.clone()).unwrap_or_default();
         let more = node.inspect(move |replica, now| limits_after(replica, now, &after)).await;
         let Some(more) = more.filter(|more| !more.is_empty()) else { break };
         limits.extend(more);
@@ -88,7 +44,7 @@ pub async fn scrape(node: Arc<Node>) -> Result<String, String> {
         node.metrics.register(&registry)?;
         register_node(&registry, &node, &sample, &members)?;
         register_members(&registry, if sample.is_leader { &members } else { &[] })?;
-        register_limits(&registry, &limits)?;
+        limit_metrics::register(&registry, &limits)?;
         TextEncoder::new().encode_to_string(&registry.gather())
     };
     let encoded = tokio::task::spawn_blocking(encode).await.map_err(|problem| problem.to_string())?;
@@ -109,7 +65,7 @@ impl Sample {
     }
 }
 
-fn limits_after(replica: &Replica, now: Moment, after: &str) -> Vec<v1::Limit> {
+fn limits_after(replica: &Replica, now: Moment, after: &str) -> Vec<LimitReading> {
     let (view, mut records) = (replica.view(now), 0);
     let some = replica.state().limits.live_after(after).take_while(|(_, limit)| {
         let has_room = records < RECORDS_PER_TURN;
@@ -118,8 +74,11 @@ fn limits_after(replica: &Replica, now: Moment, after: &str) -> Vec<v1::Limit> {
     });
     let show = |(name, limit): (_, &Limit)| match &view {
         // The gauge of leases counts the silent ones too.
-        Some(view) => v1::Limit { pods: Some(limit.leases.len() as u32), ..view.limit(name, limit) },
-        None => show_limit(name, limit),
+        Some(view) => (
+            v1::Limit { pods: Some(limit.leases.len() as u32), ..view.limit(name, limit) },
+            Some(view.call_counts(name)),
+        ),
+        None => (show_limit(name, limit), None),
     };
     some.map(show).collect()
 }
@@ -173,32 +132,4 @@ fn register_members(registry: &Registry, members: &[v1::Member]) -> prometheus::
     }
     registry.register(Box::new(reachable))?;
     registry.register(Box::new(lag))
-}
-
-fn register_limits(registry: &Registry, limits: &[v1::Limit]) -> prometheus::Result<()> {
-    for (name, help, read) in LIMIT_GAUGES {
-        let gauges = IntGaugeVec::new(Opts::new(name, help), &["limit"])?;
-        for limit in limits {
-            read(limit).inspect(|value| gauges.with_label_values(&[&limit.name]).set((*value).into()));
-        }
-        registry.register(Box::new(gauges))?;
-    }
-    for (name, help, read) in LIMIT_COUNTERS {
-        let counters = IntCounterVec::new(Opts::new(name, help), &["limit"])?;
-        for limit in limits {
-            read(limit).inspect(|value| counters.with_label_values(&[&limit.name]).inc_by(*value));
-        }
-        registry.register(Box::new(counters))?;
-    }
-    for (name, help, read) in CLASS_GAUGES {
-        let gauges = IntGaugeVec::new(Opts::new(name, help), &["limit", "class"])?;
-        for (limit, class) in
-            limits.iter().flat_map(|limit| limit.class_usage.iter().map(move |class| (limit, class)))
-        {
-            read(class)
-                .inspect(|value| gauges.with_label_values(&[&limit.name, &class.name]).set((*value).into()));
-        }
-        registry.register(Box::new(gauges))?;
-    }
-    Ok(())
 }

@@ -19,7 +19,7 @@ const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Keeps sampling to a small part of the leader's time, however large the fleet.
 const SAMPLE_INTERVAL_PER_RECORD: Duration = Duration::from_micros(20);
-/// A silent pod's countdown, and the count of recent refusals, change although nothing happens.
+/// Countdowns, and the figures of the last ten seconds, change although nothing happens.
 const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
 const SLICE: Duration = Duration::from_millis(2);
 /// After a slice, the task is left alone for so many times as long.
@@ -140,7 +140,7 @@ impl Watchers {
         let mut view = replica.view(now)?.picture(name).ok()?;
         let counts_down =
             view.is(Condition::Restored) || view.permit_states.is_some_and(|states| states.silent() > 0);
-        if counts_down || view.recently_refused() > 0 {
+        if counts_down || view.activity.is_some() || view.paused_for.is_some() || view.paused_keys() > 0 {
             self.ageing.insert(name.clone());
         }
         Some(Arc::new(Picture { leases: std::mem::take(&mut view.leases), limit: view }))

@@ -90,6 +90,7 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
             address,
             version: env!("CARGO_PKG_VERSION").into(),
             stands_alone: !config.has_company(),
+            http_listen: http_listener.address.to_string(),
         },
         certificates: config.certificates().map_err(Error::Flags)?,
         directory: Default::default(),
