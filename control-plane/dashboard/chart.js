@@ -7,8 +7,10 @@ const HEIGHT = 320;
 const MARGIN = { top: 26, right: 6, bottom: 22, left: 44 };
 const SHORTEST_MS = 30_000;
 const GLYPH_WIDTH = 11;
-/** Demand far above the cap is cut off, so that the bands keep most of the height. */
-const HEADROOM = 1.3;
+const HEADROOM = 1.15;
+/** Demand far above the cap has only this part of the height, on a log scale, so that the bands keep the rest. */
+const DEMAND_PART = 0.3;
+const LINEAR_UP_TO = 1.6;
 
 export const GLYPHS = new Map([
   ["join", "▲"],
@@ -17,6 +19,8 @@ export const GLYPHS = new Map([
   ["eviction", "⊘"],
   ["election", "★"],
   ["cap", "◆"],
+  ["pause", "‖"],
+  ["resume", "▶"],
 ]);
 
 /** @typedef {import("./past.js").Point} Point */
@@ -36,11 +40,12 @@ export function windowStart(past, now) {
  */
 export function chart(past, bands, { from, now, width }) {
   const points = past.points.filter((_, index) => (past.points[index + 1]?.time ?? now) >= from);
-  const top = HEADROOM * Math.max(1, ...points.map((point) => Math.max(point.cap, point.inFlight)));
+  const most = Math.max(1, ...points.map((point) => Math.max(point.cap, point.inFlight)));
+  const { height, marks: countMarks } = scale(most, Math.max(most, ...points.map((point) => point.demand)));
   const [left, right, floor] = [MARGIN.left, width - MARGIN.right, HEIGHT - MARGIN.bottom];
   const x = (/** @type {number} */ time) =>
     round(left + (right - left) * Math.min(1, Math.max(0, (time - from) / (now - from))));
-  const y = (/** @type {number} */ count) => round(floor - (floor - MARGIN.top) * Math.min(1, count / top));
+  const y = (/** @type {number} */ count) => round(floor - (floor - MARGIN.top) * height(count));
   /** A value holds until the next point. @param {(point: Point) => number} value */
   const steps = (value) =>
     points.flatMap((point, index) => [
@@ -63,17 +68,22 @@ export function chart(past, bands, { from, now, width }) {
     const outline = [...(edges[index + 1] ?? []), ...[...(edges[index] ?? [])].reverse()];
     return h("path", { class: `band band-${colour}`, d: `M${outline.join("L")}Z` }, h("title", {}, pod));
   });
-  /** @type {(kind: string, value: (point: Point) => number) => import("./dom.js").Description} */
-  const line = (kind, value) => h("path", { class: kind, d: `M${steps(value).join("L")}` });
+  /** @type {(kind: string, value: (point: Point) => number | undefined) => { kind: string, d: string }} */
+  const line = (kind, value) => {
+    const has = (/** @type {Point | undefined} */ point) => point !== undefined && value(point) !== undefined;
+    const corners = steps((point) => value(point) ?? 0).map((corner, index) => {
+      const isJoined = index % 2 === 1 || has(points[(index >> 1) - 1]);
+      return has(points[index >> 1]) ? (isJoined ? "L" : "M") + corner : "";
+    });
+    return { kind, d: corners.join("") };
+  };
+  const pauses = points.flatMap((point, index) =>
+    point.paused
+      ? [`M${x(point.time)},${MARGIN.top}H${x(points[index + 1]?.time ?? now)}V${floor}H${x(point.time)}Z`]
+      : [],
+  );
 
-  // It leaves the chart at the top, and is not drawn along it.
-  const demand = steps((point) => point.demand)
-    .map(
-      (corner, index) => (index === 0 || (index % 2 && (points[index >> 1]?.demand ?? 0) > top) ? "M" : "L") + corner,
-    )
-    .join("");
-
-  const counts = ticks(top, 5, [1, 2, 5]).flatMap((count) => [
+  const counts = countMarks.flatMap((count) => [
     h("line", { class: "grid", x1: left, x2: right, y1: y(count), y2: y(count) }),
     h(
       "text",
@@ -105,13 +115,18 @@ export function chart(past, bands, { from, now, width }) {
       );
     });
 
+  const lines = [
+    line("cap", (point) => point.cap),
+    line("target", (point) => point.softTarget),
+    line("demand", (point) => point.demand),
+    line("", (point) => point.inFlight),
+  ];
   const drawn = points.length > 0 && [
     ...areas,
-    h("path", { class: "halo", d: demand }),
-    line("halo", (point) => point.inFlight),
-    line("line cap", (point) => point.cap),
-    h("path", { class: "line demand", d: demand }),
-    line("line", (point) => point.inFlight),
+    h("path", { class: "paused", d: pauses.join("") }),
+    // Halos go first and thin lines last, so that lines which run together all show.
+    ...lines.map(({ d }) => h("path", { class: "halo", d })),
+    ...lines.map(({ kind, d }) => h("path", { class: `line ${kind}`, d })),
   ];
   const label = "Each pod's permits over time. The tables below have the same figures, and the events.";
   const svg = h(
@@ -121,21 +136,38 @@ export function chart(past, bands, { from, now, width }) {
     h("g", {}, ...(drawn || [])),
     h("g", {}, ...marks),
   );
-  return [svg, legend(points.at(-1), top)];
+  return [svg, legend(points)];
 }
 
 /**
- * @param {Point | undefined} last
- * @param {number} top
+ * Where each count is, from 0 at the floor to 1 at the top, and the counts to label.
+ * @param {number} most Of the cap and the calls in flight.
+ * @param {number} demand At its highest, and at least that.
  */
-function legend(last, top) {
+function scale(most, demand) {
+  const isLinear = demand <= LINEAR_UP_TO * most;
+  const top = HEADROOM * (isLinear ? demand : most);
+  const part = isLinear ? 0 : DEMAND_PART;
+  /** @param {number} count */
+  const height = (count) =>
+    count <= top || isLinear
+      ? ((1 - part) * count) / top
+      : 1 - part + (part * Math.log(count / top)) / Math.log(demand / top);
+  return { height, marks: [...ticks(top, 5, [1, 2, 5]), ...(isLinear ? [] : [demand])] };
+}
+
+/** @param {Point[]} points */
+function legend(points) {
+  const last = points.at(-1);
   /** @type {(kind: string, text: string) => import("./dom.js").Description} */
   const key = (kind, text) => h("li", {}, h("span", { class: `key ${kind}` }), text);
   const lines = last
     ? [
         key("cap", `cap ${last.cap}`),
         key("", `in flight ${last.inFlight}`),
-        key("demand", `demand ${last.demand}${last.demand > top ? " (off the chart)" : ""}`),
+        key("demand", `demand ${last.demand}`),
+        points.some((point) => point.softTarget) && key("target", `soft target ${last.softTarget ?? "lifted"}`),
+        points.some((point) => point.paused) && key("paused", "paused by the vendor"),
       ]
     : [];
   return h(

@@ -60,11 +60,14 @@ function elementFor({ tag, attributes: { grow, ...attributes }, children }, old)
 
 /**
  * @param {string} id
- * @param {string[]} headings One that starts with # is over numbers, and one with ~ over sentences.
+ * @param {string[]} headings One that starts with # is over numbers, and one with ~ over sentences. A phone
+ * leaves out those that end with ?.
  * @param {Child[][]} rows
  */
 export function table(id, headings, rows) {
-  const kinds = headings.map((heading) => ({ "#": "number", "~": "prose" })[heading.charAt(0)] ?? "");
+  const kinds = headings
+    .map((heading) => ({ "#": "number", "~": "prose" })[heading.charAt(0)] ?? "")
+    .map((kind, index) => (headings[index]?.endsWith("?") ? `${kind} optional` : kind));
   /** @type {(tag: string, cells: Child[]) => Description} */
   const row = (tag, cells) => h("tr", {}, ...cells.map((cell, index) => h(tag, { class: kinds[index] ?? "" }, cell)));
   const head = h(
@@ -72,7 +75,7 @@ export function table(id, headings, rows) {
     {},
     row(
       "th",
-      headings.map((heading) => heading.replace(/^[#~]/, "")),
+      headings.map((heading) => heading.replace(/^[#~]|\?$/g, "")),
     ),
   );
   return h(
@@ -96,7 +99,7 @@ export function permitParts(states) {
   return [
     ["in-use", states.inUse, "in use"],
     ["idle", states.idle, "idle in a pod"],
-    ["recalling", states.recalling, "being recalled"],
+    ["recalling", states.recalling, "in use and being recalled"],
     ["silent", states.silent, `held for a silent pod${reclaimed}`],
     ["free", states.free, "free"],
   ];

@@ -1,16 +1,21 @@
 // Keeps the latest picture from the node, and knows when that is stale.
 
+import { timeOfDay } from "./figures.js";
 import { Past } from "./past.js";
 
 /** The node speaks once a second, or within three during an election. */
 const SILENCE_MS = 3500;
 const RETRY_MS = 1000;
+/** A larger step of the leader's clock is a correction, or another leader's clock. */
+const CLOCK_STEP_MS = 1000;
 
 export class Feed {
   /** @type {Map<string, Limit>} */
   limits = new Map();
   /** @type {Cluster} */
   cluster = {};
+  /** The members whose HTTP port is known. @type {Member[]} */
+  dashboards = [];
   past = new Past();
   hasData = false;
   /** @type {EventSource | undefined} */
@@ -41,7 +46,7 @@ export class Feed {
   /** Why the picture cannot be trusted, or nothing. */
   staleness() {
     const cause = performance.now() - this.#heardAt > SILENCE_MS ? "this node does not answer" : this.#interruption;
-    const since = new Date(Date.now() - performance.now() + this.#currentAt).toLocaleTimeString();
+    const since = timeOfDay(Date.now() - performance.now() + this.#currentAt);
     return cause && `${cause}${this.hasData ? ` (as of ${since})` : ""}`;
   }
 
@@ -74,9 +79,18 @@ export class Feed {
       this.#interruption = "";
       this.#take(batch);
     });
-    on("change", (/** @type {Batch} */ batch) => this.#take(batch));
+    on("change", (/** @type {Batch} */ batch) => {
+      // The leader has the past by its new clock, and sends it again on a new stream.
+      const step = Date.parse(batch.limits?.[0]?.asOf ?? "") - this.now();
+      if (!this.name || !(Math.abs(step) > CLOCK_STEP_MS)) return this.#take(batch);
+      this.past = new Past();
+      this.close();
+      this.#open();
+    });
     on("cluster", (/** @type {Cluster} */ cluster) => {
       this.cluster = cluster;
+      const known = (cluster.members ?? []).filter((member) => /^[\w.:[\]-]+$/.test(member.httpAddress ?? ""));
+      if (known.length > 0) this.dashboards = known;
     });
     on("interrupted", (/** @type {string} */ cause) => {
       this.#interruption = cause.replace("; watch again", "");
@@ -97,7 +111,8 @@ export class Feed {
     for (const limit of batch.limits ?? []) {
       this.limits.set(limit.name, limit);
       this.#offset = Date.parse(limit.asOf) - performance.now();
-      if (this.name) this.past.add([{ ...limit, time: limit.asOf }], limit.events ?? []);
+      if (this.name)
+        this.past.add([{ ...limit, time: limit.asOf, paused: Boolean(limit.pausedFor) }], limit.events ?? []);
     }
   }
 }

@@ -1,7 +1,9 @@
 // One limit: its state, where its permits are, its chart, and its pods, classes, keys and events.
 
+import { activity } from "./activity.js";
 import { chart, GLYPHS, windowStart } from "./chart.js";
 import { h, name, permitBar, permitParts, seconds, table } from "./dom.js";
+import { measured, timeOfDay } from "./figures.js";
 import { howToCreate, tone } from "./overview.js";
 
 const EVENTS_SHOWN = 10;
@@ -20,16 +22,21 @@ export function limitPage(feed, width) {
   const now = feed.now();
   const from = windowStart(feed.past, now);
   const bands = feed.past.bands(from);
-  const reverts = limit.revertsAt ? `. A temporary change ends at ${new Date(limit.revertsAt).toLocaleString()}` : "";
+  const reverts = limit.revertsAt
+    ? `. A temporary change ends at ${new Date(limit.revertsAt).toLocaleString(undefined, { timeZoneName: "short" })}`
+    : "";
   const fairness = limit.fairness ? `, fairness ${limit.fairness}` : "";
-  const settings = `lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}${fairness}${reverts}`;
+  const reaction = limit.onPushback ? `, on_pushback ${limit.onPushback}` : "";
+  const settings = `lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}${fairness}${reaction}${reverts}`;
   return [
     h("h1", { id: "summary", class: tone(limit) }, limit.summary),
     h("p", { class: "note" }, `Cap ${limit.maxConcurrent}, ${settings}`),
+    activity(limit),
     permitBar(limit.permitStates, "large"),
     permitLegend(limit),
     h("h2", {}, "Permits by pod"),
     ...chart(feed.past, bands, { from, now, width }),
+    h("section", {}, ...pauses(limit)),
     h("section", {}, ...pods(limit, bands)),
     h("section", {}, ...classes(limit)),
     h("section", {}, ...keys(limit)),
@@ -39,9 +46,17 @@ export function limitPage(feed, width) {
 
 /** @param {Limit} limit */
 function permitLegend({ permitStates, maxConcurrent }) {
-  const parts = permitParts(permitStates).map(([kind, count, words]) =>
-    h("li", {}, h("span", { class: `swatch ${kind}` }), h("b", {}, count), ` ${words}`),
-  );
+  const { inUse, recalling } = permitStates;
+  /** @type {(kind: string, count: number, words: string) => import("./dom.js").Child[]} */
+  const part = (kind, count, words) => [h("span", { class: `swatch ${kind}` }), h("b", {}, count), ` ${words}`];
+  // A permit that is being recalled is still under a call.
+  const recalled = recalling > 0 ? [", of which ", ...part("recalling", recalling, "being recalled")] : [];
+  const parts = [
+    h("li", {}, ...part("in-use", inUse + recalling, "in use"), ...recalled),
+    ...permitParts(permitStates)
+      .filter(([kind]) => kind !== "in-use" && kind !== "recalling")
+      .map((each) => h("li", {}, ...part(...each))),
+  ];
   const over = permitStates.overCap > 0 ? ` and ${permitStates.overCap} over it` : "";
   return h(
     "ul",
@@ -61,11 +76,15 @@ function pods(limit, bands) {
   /** @type {(colour: number | string, text: string) => import("./dom.js").Child} */
   const label = (colour, text) => h("span", {}, h("span", { class: `swatch band band-${colour}` }), name(text));
   const rows = (others > 0 ? [...shown].sort((a, b) => b.permits - a.permits) : shown).map((lease) => [
-    label(bands.find((band) => band.id === lease.id)?.colour ?? "rest", lease.pod ?? ""),
+    label(
+      bands.find((band) => band.id === lease.id)?.colour ?? "rest",
+      [lease.pod, lease.program && `(${lease.program})`].filter(Boolean).join(" "),
+    ),
     ...useCells({ ...lease, granted: lease.permits }),
     lease.state === "active"
       ? "active"
       : h("span", { class: "trouble" }, `${lease.state}, expires in ${seconds(lease.expiresIn)}`),
+    measured(lease.waited ?? "0s"),
     lease.id,
   ]);
   /** @type {(total: number, field: "permits" | "inFlight" | "waiting" | "demand") => number} */
@@ -77,10 +96,18 @@ function pods(limit, bands) {
       rest(limit.waiting, "waiting"),
       rest(limit.demand, "demand"),
     ];
-    rows.push([label("rest", `${others} more pods`), ...use, "", ""]);
+    rows.push([label("rest", `${others} more pods`), ...use, "", "", ""]);
   }
   return limit.pods > 0
-    ? [h("h2", {}, `Pods (${limit.pods})`), table("pods", ["Pod", ...USE, "State", "#Lease"], rows)]
+    ? [h("h2", {}, `Pods (${limit.pods})`), table("pods", ["Pod", ...USE, "State", "#Waited", "#Lease"], rows)]
+    : [];
+}
+
+/** @param {Limit} limit */
+function pauses({ keyPauses = [], pausedKeys }) {
+  const rows = keyPauses.map(({ key, pausedFor }) => [key ? name(key) : "(no key)", seconds(pausedFor)]);
+  return rows.length > 0
+    ? [h("h2", {}, `Paused keys (${pausedKeys})`), table("pauses", ["Key", "#Resumes in"], rows)]
     : [];
 }
 
@@ -120,10 +147,6 @@ function events(all) {
   const rows = all
     .slice(-EVENTS_SHOWN)
     .reverse()
-    .map(({ time, kind, text }) => [
-      new Date(time).toLocaleTimeString(),
-      `${GLYPHS.get(kind) ?? ""} ${kind}`,
-      h("bdi", {}, text),
-    ]);
+    .map(({ time, kind, text }) => [timeOfDay(time), `${GLYPHS.get(kind) ?? ""} ${kind}`, h("bdi", {}, text)]);
   return [h("h2", {}, "Events"), table("events", ["Time", "Kind", "~What"], rows)];
 }

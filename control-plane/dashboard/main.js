@@ -3,7 +3,7 @@
 import { patch } from "./dom.js";
 import { Feed } from "./feed.js";
 import { limitPage } from "./limit.js";
-import { overviewPage } from "./overview.js";
+import { notice, overviewPage } from "./overview.js";
 
 const REDRAW_MS = 500;
 
@@ -21,6 +21,7 @@ function draw() {
   const freshness = staleness ? `Stale: ${staleness}` : feed.hasData ? "Live" : "Connecting";
   document.body.classList.toggle("stale", Boolean(staleness));
   patch(byId("freshness"), [freshness]);
+  patch(byId("notice"), notice(feed));
   const page = feed.name ? limitPage(feed, byId("view").clientWidth) : overviewPage(feed);
   patch(byId("view"), page);
 }

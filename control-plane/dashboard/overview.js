@@ -1,12 +1,18 @@
 // All the limits, the most troubled first, and the cluster's members.
 
 import { h, permitBar, table } from "./dom.js";
+import { refusedPercent } from "./figures.js";
 
 const MAX_ROWS = 200;
 const TROUBLES = [
   "restored",
   "outdated",
   "outage",
+  "unanswered",
+  "vendor_paused",
+  "timing_out",
+  "pushback",
+  "slow_vendor",
   "saturated",
   "paused",
   "lowering",
@@ -53,12 +59,12 @@ function limits(all) {
       permitBar(limit.permitStates, ""),
       limit.pods,
       limit.waiting,
-      limit.recentlyRefused,
+      refusedPercent(limit.activity),
       h("span", { class: tone(limit) }, limit.summary),
     ]);
   return [
     h("h1", {}, "Limits"),
-    table("limits", ["Limit", "#Calls / cap", "Permits", "#Pods", "#Waiting", "#Refused in 10 s", "~State"], rows),
+    table("limits", ["Limit", "#Calls / cap", "Permits?", "#Pods?", "#Waiting", "#Refused", "~State"], rows),
     all.length > MAX_ROWS &&
       h(
         "p",
@@ -86,6 +92,21 @@ function cluster({ leader, term, members = [] }) {
           { class: leader ? "" : "trouble" },
           leader ? `Cluster: node ${leader} leads term ${term}` : "Cluster: no leader",
         ),
-        table("members", ["Node", "Role", "Reachable", "#Lag", "Address", "Version"], rows),
+        table("members", ["Node", "Role", "Reachable", "#Lag", "Address?", "Version?"], rows),
       ];
+}
+
+/**
+ * What concerns every limit: trouble in the cluster, and other nodes to look at if this one is lost.
+ * @param {import("./feed.js").Feed} feed
+ */
+export function notice(feed) {
+  if (!feed.staleness()) return [feed.limits.values().next().value?.clusterWarning];
+  const links = feed.dashboards
+    .filter(({ httpAddress }) => httpAddress !== location.host)
+    .flatMap(({ nodeId, httpAddress }, index) => [
+      index > 0 ? ", " : "Every node has this page. Try ",
+      h("a", { href: `${location.protocol}//${httpAddress}/${location.hash}` }, `node ${nodeId} at ${httpAddress}`),
+    ]);
+  return [...links, links.length > 0 ? ". " : "", "In a terminal, try: fleetcap cluster status"];
 }

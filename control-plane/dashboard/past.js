@@ -13,6 +13,8 @@ const MAX_EVENTS = 300;
  * @property {number} granted
  * @property {number} inFlight
  * @property {number} demand
+ * @property {number | undefined} softTarget
+ * @property {boolean} paused
  * @property {Map<string, Lease>} leases By id.
  */
 
@@ -31,9 +33,27 @@ export class Past {
    * @param {LimitEvent[]} events
    */
   add(samples, events) {
-    for (const { time, maxConcurrent = 0, granted = 0, inFlight = 0, demand = 0, leases = [] } of samples) {
+    for (const {
+      time,
+      maxConcurrent = 0,
+      granted = 0,
+      inFlight = 0,
+      demand = 0,
+      softTarget,
+      paused = false,
+      leases = [],
+    } of samples) {
       const byId = new Map(leases.map((lease) => [lease.id, lease]));
-      const point = { time: Date.parse(time), cap: maxConcurrent, granted, inFlight, demand, leases: byId };
+      const point = {
+        time: Date.parse(time),
+        cap: maxConcurrent,
+        granted,
+        inFlight,
+        demand,
+        softTarget,
+        paused,
+        leases: byId,
+      };
       const last = this.points.at(-1);
       if (!last || point.time >= last.time + MIN_STEP_MS) this.points.push(point);
       else if (point.time >= last.time) Object.assign(last, { ...point, time: last.time });

@@ -21,6 +21,8 @@ interface Lease {
   waiting: number;
   demand: number;
   expiresIn: string;
+  program?: string;
+  waited?: string;
 }
 
 interface PermitStates {
@@ -31,6 +33,20 @@ interface PermitStates {
   free: number;
   overCap: number;
   reclaimedIn?: string;
+}
+
+interface Activity {
+  callRate: number;
+  callTime?: string;
+  waitTime: string;
+  usualCallRate?: number;
+  usualCallTime?: string;
+  admitted: number;
+  refused: number;
+  ok: number;
+  pushedBack: number;
+  failed: number;
+  timedOut: number;
 }
 
 interface LimitEvent {
@@ -46,6 +62,7 @@ interface Limit extends Use {
   grace: string;
   onOutage: string;
   fairness?: string;
+  onPushback?: string;
   classes?: { name: string; reserved: number; lendable: number; max?: number }[];
   perKeyMax?: number;
   keyOverrides?: Record<string, number>;
@@ -60,6 +77,12 @@ interface Limit extends Use {
   summary: string;
   permitStates: PermitStates;
   recentlyRefused: number;
+  activity?: Activity;
+  softTarget?: number;
+  pausedFor?: string;
+  pausedKeys?: number;
+  keyPauses?: { key?: string; pausedFor: string }[];
+  clusterWarning?: string;
   events?: LimitEvent[];
 }
 
@@ -69,6 +92,8 @@ interface Sample {
   granted?: number;
   inFlight?: number;
   demand?: number;
+  softTarget?: number;
+  paused?: boolean;
   leases?: Lease[];
 }
 
@@ -81,5 +106,15 @@ interface Batch {
 interface Cluster {
   leader?: string;
   term?: string;
-  members?: { nodeId: string; address?: string; role: string; reachable?: boolean; lag?: number; version?: string }[];
+  members?: Member[];
+}
+
+interface Member {
+  nodeId: string;
+  address?: string;
+  httpAddress?: string;
+  role: string;
+  reachable?: boolean;
+  lag?: number;
+  version?: string;
 }
