@@ -24,6 +24,7 @@ pub struct ClientBuilder {
     servers: Option<String>,
     credentials: CredentialSources,
     name: Option<String>,
+    program: String,
     cancel_linger: Option<Duration>,
     long_hold: Option<Duration>,
     local_caps: BTreeMap<String, u32>,
@@ -34,6 +35,13 @@ impl ClientBuilder {
     /// `HOST:PORT`, or several with commas between them. By default `FLEETCAP_SERVER`, or else `127.0.0.1:7400`.
     pub fn servers(mut self, servers: impl Into<String>) -> Self {
         self.servers = Some(servers.into());
+        self
+    }
+
+    /// The program that a job runs, for operators to see. Internal to fleetcap.
+    #[doc(hidden)]
+    pub fn program(mut self, program: &str) -> Self {
+        self.program = program[..program.floor_char_boundary(MAX_POD_NAME_BYTES)].into();
         self
     }
 
@@ -142,7 +150,7 @@ impl ClientBuilder {
         let cancel_linger = self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER);
 
         let (link, handle) = servers
-            .map(|(servers, credentials)| Link::new(servers, credentials, name, cancel_linger))
+            .map(|(servers, credentials)| Link::new(servers, credentials, name, self.program, cancel_linger))
             .unzip();
         let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
         let timers = Timers { runtime, cancel_linger };

@@ -8,11 +8,12 @@ use std::{
 
 use fleetcap_agent::{
     admission::Source,
+    clock::{Clock, SystemClock},
     pool::{self, Waits},
 };
 use fleetcap_proto::{BadName, Moment, SlotName, v1};
 
-use crate::{Cap, Client, Reason, Refusal, handle::SharedState, limit::Limit};
+use crate::{Cap, Client, Outcome, Reason, Refusal, handle::SharedState, limit::Limit};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -118,6 +119,12 @@ impl Bulkhead {
         Self { min_time_left, ..self }
     }
 
+    /// [`Permit::record`](crate::Permit::record), for a holder that does not have the permit itself. Internal to fleetcap.
+    #[doc(hidden)]
+    pub fn record(&self, began: Instant, outcome: Outcome) {
+        outcome.mishap().inspect(|mishap| self.state.record(SystemClock.now() - began.elapsed(), *mishap));
+    }
+
     pub(crate) fn time_left(&self) -> Option<Duration> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
@@ -144,7 +151,12 @@ impl Bulkhead {
         // With no lease to come and go, a reason for refusing every call comes before any other.
         let fixed =
             self.state.source.pool().is_none().then(|| self.state.source.check(Moment::ZERO).err()).flatten();
-        Refusal { limit: self.state.limit.clone(), reason: fixed.map_or(reason, Reason::of), cap: None }
+        let reason = fixed.map_or(reason, Reason::of);
+        let retry_after = (reason == Reason::Paused).then(|| {
+            let now = SystemClock.now();
+            self.state.source.paused_until(now).unwrap_or(now).since(now)
+        });
+        Refusal { limit: self.state.limit.clone(), reason, cap: None, retry_after }
     }
 
     fn with_slot(self, name: Result<SlotName, BadName>) -> Self {

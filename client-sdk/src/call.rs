@@ -7,9 +7,10 @@ use std::{
     time::Duration,
 };
 
+use fleetcap_agent::pool::Mishap;
 use tracing::{Instrument, Span, field::Empty};
 
-use crate::{Abort, Bulkhead, Permit, Reason, Refusal, RunError, timers::Spawner};
+use crate::{Abort, Bulkhead, Outcome, Permit, Reason, Refusal, RunError, timers::Spawner};
 
 pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -17,18 +18,25 @@ pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 pub struct Call {
     permit: Option<Permit>,
     pub span: Span,
-    pub outcome: Outcome,
+    ending: Ending,
+    /// The bulkhead's. A deadline can leave the call less.
+    timeout: Option<Duration>,
+    /// The vendor has begun to answer, so a caller that leaves has not given up on it.
+    pub is_answered: bool,
+    /// It keeps its permit when its caller has gone, until the vendor is done.
+    pub runs_on: bool,
 }
 
+/// What fleetcap itself saw of a call.
 #[derive(Clone, Copy)]
-pub enum Outcome {
+pub enum Ending {
     Completed,
     Cancelled,
     TimedOut,
     LeaseLost,
 }
 
-impl Outcome {
+impl Ending {
     pub const NAMES: [&str; 4] = ["completed", "cancelled", "timed_out", "lease_lost"];
 }
 
@@ -37,28 +45,46 @@ impl Call {
         self.permit.as_ref().expect("it is taken only when the call is dropped")
     }
 
-    pub fn note_abort(&mut self, abort: Abort) -> Abort {
-        self.outcome = if abort == Abort::TimedOut { Outcome::TimedOut } else { Outcome::LeaseLost };
+    /// `time` is how long the vendor had been given.
+    pub fn note_abort(&mut self, abort: Abort, time: Option<Duration>) -> Abort {
+        let timed_out = Mishap::TimedOut {
+            is_signal: time.is_some() && time == self.timeout,
+            is_abandoned: !self.runs_on,
+        };
+        let (ending, mishap) = match abort {
+            Abort::TimedOut => (Ending::TimedOut, timed_out),
+            Abort::LeaseLost => (Ending::LeaseLost, Mishap::Failed),
+        };
+        self.ending = ending;
+        self.permit().record_mishap(Some(mishap));
         abort
+    }
+
+    /// To the vendor, a caller that gives up is the same as a timeout.
+    fn note_caller_gone(&self) {
+        let timed_out = Mishap::TimedOut { is_signal: false, is_abandoned: !self.runs_on };
+        let mishap = if std::thread::panicking() { Mishap::Failed } else { timed_out };
+        self.permit.iter().for_each(|permit| permit.record_mishap((!self.is_answered).then_some(mishap)));
     }
 
     /// The call has returned, though perhaps to a caller who had gone.
     pub fn complete(mut self) -> Permit {
-        if matches!(self.outcome, Outcome::Cancelled) {
-            self.outcome = Outcome::Completed;
+        if matches!(self.ending, Ending::Cancelled) {
+            self.ending = Ending::Completed;
         }
         self.end().expect("it is taken only here and when the call is dropped")
     }
 
     /// The call has failed in a way that the other side may not have noticed yet.
     pub fn complete_with_linger(mut self) {
-        self.outcome = Outcome::Completed;
+        self.permit().record(Outcome::Failed);
+        self.ending = Ending::Completed;
     }
 
     fn end(&mut self) -> Option<Permit> {
         let permit = self.permit.take()?;
-        permit.state().metrics.calls[self.outcome as usize].inc();
-        self.span.record("outcome", Outcome::NAMES[self.outcome as usize]);
+        permit.state().metrics.calls[self.ending as usize].inc();
+        self.span.record("outcome", Ending::NAMES[self.ending as usize]);
         Some(permit)
     }
 
@@ -80,12 +106,13 @@ impl Call {
             () = permit.lost() => Err(Abort::LeaseLost),
             () = permit.state().timers.sleep_if(time) => Err(Abort::TimedOut),
         };
-        outcome.map_err(|abort| self.note_abort(abort))
+        outcome.map_err(|abort| self.note_abort(abort, time))
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
+        self.note_caller_gone();
         if let Some(permit) = self.end() {
             permit.state().timers.clone().linger(permit);
         }
@@ -108,6 +135,7 @@ impl Aftercare {
     /// Runs what is left of a call, under its permit.
     pub fn finish(self, mut call: Call, mut rest: BoxFuture<()>) {
         let Self { _bulkhead, spawner, at_most } = self;
+        call.note_caller_gone();
         spawner.spawn(async move {
             let outcome = call.supervise(rest.as_mut(), Some(at_most)).await;
             drop((rest, _bulkhead));
@@ -164,9 +192,32 @@ impl Bulkhead {
     /// # }
     /// ```
     pub async fn run<F: Future>(&self, call: impl FnOnce() -> F) -> Result<F::Output, RunError> {
+        self.run_classified(call, |_| Outcome::Ok).await
+    }
+
+    /// Like [`run`](Self::run), and `classify` says what the vendor made of the call.
+    ///
+    /// ```no_run
+    /// # use fleetcap_sdk::{Bulkhead, Outcome, RunError};
+    /// # async fn score() -> std::io::Result<http::Response<()>> { Ok(Default::default()) }
+    /// # async fn example(fraud: Bulkhead) -> Result<(), RunError> {
+    /// let response = fraud.run_classified(score, |result| match result {
+    ///     Ok(response) => Outcome::of_response(response.status(), response.headers()),
+    ///     Err(_) => Outcome::Failed,
+    /// });
+    /// let response = response.await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn run_classified<F: Future>(
+        &self,
+        call: impl FnOnce() -> F,
+        classify: impl FnOnce(&F::Output) -> Outcome,
+    ) -> Result<F::Output, RunError> {
         let mut running = self.begin().await?;
         let work = pin!(running.span.in_scope(call));
         let output = running.supervise(work, self.time_to_run()).await?;
+        running.permit().record(classify(&output));
         drop(running.complete());
         Ok(output)
     }
@@ -196,7 +247,14 @@ impl Bulkhead {
         let permit = permit
             .and_then(|permit| if permit.is_lost() { Err(self.refuse(Reason::NoLease)) } else { Ok(permit) });
         let permit = permit.inspect_err(|refusal| _ = span.record("outcome", refusal.reason.as_str()))?;
-        Ok(Call { permit: Some(permit), span, outcome: Outcome::Cancelled })
+        Ok(Call {
+            permit: Some(permit),
+            span,
+            ending: Ending::Cancelled,
+            timeout: self.timeout,
+            is_answered: false,
+            runs_on: false,
+        })
     }
 
     /// Runs a call as far as its output. `use_up` does whatever is left of one that was abandoned.
@@ -206,7 +264,8 @@ impl Bulkhead {
         call: impl FnOnce() -> F,
         use_up: fn(F::Output) -> BoxFuture<()>,
     ) -> Result<(F::Output, Call), RunError> {
-        let running = self.begin().await?;
+        let mut running = self.begin().await?;
+        running.runs_on = finish_abandoned.is_some();
         let aftercare = finish_abandoned.map(|at_most| Aftercare::new(self, at_most));
         let mut attended = Attended { running: None, aftercare, use_up };
         let (work, running) = attended.running.insert((Box::pin(running.span.in_scope(call)), running));

@@ -1,6 +1,6 @@
 //! Why a call was not made, or not finished.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use fleetcap_agent::pool;
 use fleetcap_proto::v1;
@@ -12,6 +12,7 @@ pub struct Refusal {
     pub(crate) limit: Arc<str>,
     pub(crate) reason: Reason,
     pub(crate) cap: Option<Cap>,
+    pub(crate) retry_after: Option<Duration>,
 }
 
 impl Refusal {
@@ -31,6 +32,11 @@ impl Refusal {
         self.cap
     }
 
+    /// For `paused`: how much of the pause was left when the call was refused.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
     pub(crate) fn explanation(&self) -> String {
         let full = match self.cap {
             None | Some(Cap::Limit) => "it is at its cap",
@@ -45,6 +51,7 @@ impl Refusal {
             Reason::WaitTimeout => "no permit came in time",
             Reason::NoLease => "the control plane has not been reached in time",
             Reason::NoAnswer => "the control plane did not answer in time",
+            Reason::Paused => "the vendor has asked for a pause",
             Reason::UnknownLimit => {
                 "it does not exist; check the name, or create it with `fleetcap limit set`"
             }
@@ -128,10 +135,12 @@ pub enum Reason {
     ShuttingDown,
     /// The pod has a lease, but no leader answered its borrow in time. The limit may have had room.
     NoAnswer,
+    /// The vendor has asked the fleet to wait. [`Refusal::retry_after`] says how much longer.
+    Paused,
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 11] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -143,6 +152,7 @@ impl Reason {
         Self::Unauthorized,
         Self::ShuttingDown,
         Self::NoAnswer,
+        Self::Paused,
     ];
 
     /// The word used in metrics, such as `no_lease`.
@@ -159,6 +169,7 @@ impl Reason {
             Self::Unauthorized => "unauthorized",
             Self::ShuttingDown => "shutting_down",
             Self::NoAnswer => "no_answer",
+            Self::Paused => "paused",
         }
     }
 
@@ -176,6 +187,7 @@ impl Reason {
             Unauthorized => Self::Unauthorized,
             ShuttingDown => Self::ShuttingDown,
             NoAnswer => Self::NoAnswer,
+            Paused => Self::Paused,
         }
     }
 

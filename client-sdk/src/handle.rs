@@ -9,7 +9,12 @@ use std::{
     },
 };
 
-use fleetcap_agent::{admission::Source, pool::Pool};
+use fleetcap_agent::{
+    admission::Source,
+    clock::{Clock, SystemClock},
+    pool::{Mishap, Pool},
+};
+use fleetcap_proto::Moment;
 
 use crate::{metrics::ClassMetrics, timers::Timers};
 
@@ -39,6 +44,12 @@ impl HandleState {
     /// Empty unless the handle has a class on a leased limit.
     pub fn class(&self) -> &str {
         self.source.pool().map_or("", |pool| &pool.name.class)
+    }
+
+    /// For a call that began then, and still has its permit.
+    pub fn record(&self, began: Moment, mishap: Mishap) {
+        self.metrics.count(mishap);
+        self.source.record(SystemClock.now(), began, mishap);
     }
 
     /// The same limit and metrics, with other permits.

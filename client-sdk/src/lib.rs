@@ -30,6 +30,7 @@ mod handle;
 pub mod layer;
 mod limit;
 mod metrics;
+mod outcome;
 mod permit;
 pub mod testing;
 mod thread_pool;
@@ -39,6 +40,7 @@ pub use builder::ClientBuilder;
 pub use bulkhead::Bulkhead;
 pub use client::Client;
 pub use errors::{Abort, Cap, ConfigError, Reason, Refusal, RunError};
+pub use outcome::Outcome;
 pub use permit::Permit;
 pub use thread_pool::ThreadPool;
 
@@ -46,4 +48,5 @@ pub use thread_pool::ThreadPool;
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/sdk.md")]
 #[doc = include_str!("../../docs/tower.md")]
+#[doc = include_str!("../../docs/pushback.md")]
 struct ExamplesInTheManual;

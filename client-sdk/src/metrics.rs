@@ -7,7 +7,7 @@ use std::{
 
 use fleetcap_agent::{
     clock::{Clock, SystemClock},
-    pool::{LeaseStatus, PoolGroup, Totals},
+    pool::{LeaseStatus, Mishap, PoolGroup, Totals},
 };
 use parking_lot::Mutex;
 use prometheus::{
@@ -15,7 +15,7 @@ use prometheus::{
     core::{Collector, MetricVec, MetricVecBuilder},
 };
 
-use crate::{Reason, call::Outcome};
+use crate::{Outcome, Reason, call::Ending};
 
 const LABELS: &[&str] = &["limit", "class"];
 const WAIT_BUCKETS: &[f64] = &[0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 1.0, 5.0];
@@ -37,6 +37,7 @@ pub struct Metrics {
     would_reject: IntCounterVec,
     rejected: IntCounterVec,
     calls: IntCounterVec,
+    outcomes: IntCounterVec,
     long_holds: IntCounterVec,
     wait: HistogramVec,
     hold: HistogramVec,
@@ -45,8 +46,9 @@ pub struct Metrics {
 /// One class's series, looked up once so that calls need not.
 pub struct ClassMetrics {
     pub rejected: [IntCounter; Reason::ALL.len()],
-    pub calls: [IntCounter; Outcome::NAMES.len()],
+    pub calls: [IntCounter; Ending::NAMES.len()],
     pub long_holds: IntCounter,
+    outcomes: [IntCounter; Outcome::NAMES.len()],
     pub wait: Histogram,
     pub hold: Histogram,
 }
@@ -81,6 +83,17 @@ impl LeaseReading {
             LeaseStatus::ShuttingDown => "shutting_down",
         };
         Self { state, outage_cap: group.outage.calls(), unleased_calls: group.unleased_calls(now) }
+    }
+}
+
+impl ClassMetrics {
+    pub fn count(&self, mishap: Mishap) {
+        let [_, pushed_back, failed, timed_out] = &self.outcomes;
+        match mishap {
+            Mishap::PushedBack(_) => pushed_back.inc(),
+            Mishap::Failed => failed.inc(),
+            Mishap::TimedOut { .. } => timed_out.inc(),
+        }
     }
 }
 
@@ -120,6 +133,11 @@ impl Metrics {
             )?,
             rejected: counter("fleetcap_rejected_total", "Calls refused.", &["reason"])?,
             calls: counter("fleetcap_calls_total", "Supervised calls, by how they ended.", &["outcome"])?,
+            outcomes: counter(
+                "fleetcap_outcomes_total",
+                "Calls, by what the vendor made of them.",
+                &["outcome"],
+            )?,
             long_holds: counter("fleetcap_long_holds_total", "Permits held suspiciously long.", &[])?,
             wait: histogram("fleetcap_wait_seconds", "Time waited for a permit, sampled.", WAIT_BUCKETS)?,
             hold: histogram("fleetcap_hold_seconds", "Time a permit was held, sampled.", HOLD_BUCKETS)?,
@@ -131,11 +149,16 @@ impl Metrics {
         Arc::new(ClassMetrics {
             rejected: Reason::ALL
                 .map(|reason| self.rejected.with_label_values(&[limit, class, reason.as_str()])),
-            calls: Outcome::NAMES.map(|outcome| self.calls.with_label_values(&[limit, class, outcome])),
+            calls: Ending::NAMES.map(|outcome| self.calls.with_label_values(&[limit, class, outcome])),
+            outcomes: self.outcomes_of(limit, class),
             long_holds: self.long_holds.with_label_values(&[limit, class]),
             wait: self.wait.with_label_values(&[limit, class]),
             hold: self.hold.with_label_values(&[limit, class]),
         })
+    }
+
+    fn outcomes_of(&self, limit: &str, class: &str) -> [IntCounter; Outcome::NAMES.len()] {
+        Outcome::NAMES.map(|outcome| self.outcomes.with_label_values(&[limit, class, outcome]))
     }
 
     /// Removes every series of a limit.
@@ -146,7 +169,7 @@ impl Metrics {
         [permits, in_flight, queued, oldest_wait, local_cap, outage_cap, unleased_calls, &self.lease_state]
             .into_iter()
             .for_each(|gauges| remove_series(gauges, limit));
-        [&self.admitted, &self.would_reject, &self.rejected, &self.calls, &self.long_holds]
+        [&self.admitted, &self.would_reject, &self.rejected, &self.calls, &self.outcomes, &self.long_holds]
             .into_iter()
             .for_each(|counters| remove_series(counters, limit));
         [&self.wait, &self.hold].into_iter().for_each(|histograms| remove_series(histograms, limit));
@@ -173,6 +196,10 @@ impl Metrics {
                 self.queued.with_label_values(labels).set(totals.waiting as f64);
                 let waited = totals.waiting_since.map(|since| SystemClock.now().since(since));
                 self.oldest_wait.with_label_values(labels).set(waited.unwrap_or_default().as_secs_f64());
+                // The hot path does not count the calls that end well.
+                let outcomes = self.outcomes_of(name, &class);
+                let counted = outcomes.iter().map(IntCounter::get).sum::<u64>();
+                outcomes[0].inc_by(totals.admitted.saturating_sub(totals.running + counted));
                 for (counters, total) in
                     [(&self.admitted, totals.admitted), (&self.would_reject, totals.would_refuse)]
                 {

@@ -1,15 +1,25 @@
 //! The right to have one call in flight.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use fleetcap_agent::{
     admission::Tickets,
     clock::{Clock, SystemClock},
-    pool::CallId,
+    pool::{CallId, Mishap},
 };
 use fleetcap_proto::Moment;
 
-use crate::handle::{HandleState, pass_on};
+use crate::{
+    Outcome,
+    handle::{HandleState, pass_on},
+};
 
 /// The right to have one call in flight. Dropping it gives it back.
 ///
@@ -19,6 +29,7 @@ use crate::handle::{HandleState, pass_on};
 pub struct Permit {
     /// Taken when it is dropped.
     held: Option<(Arc<HandleState>, Tickets)>,
+    has_outcome: AtomicBool,
 }
 
 /// Tells when a permit is lost, without holding it.
@@ -27,7 +38,7 @@ pub(crate) struct LossWatch(Arc<HandleState>, CallId);
 impl Permit {
     #[inline]
     pub(crate) fn new(state: Arc<HandleState>, tickets: Tickets) -> Self {
-        Self { held: Some((state, tickets)) }
+        Self { held: Some((state, tickets)), has_outcome: AtomicBool::new(false) }
     }
 
     pub(crate) fn state(&self) -> &Arc<HandleState> {
@@ -44,6 +55,28 @@ impl Permit {
 
     pub(crate) fn watch_loss(&self) -> LossWatch {
         LossWatch(self.state().clone(), self.call_id())
+    }
+
+    /// Says how the call ended. Call it as soon as you know, before the permit is dropped. Only the first outcome
+    /// counts, and a call that has none counts as [`Ok`](Outcome::Ok).
+    ///
+    /// ```
+    /// # use fleetcap_sdk::{Outcome, Permit};
+    /// # fn example(permit: Permit, answer: &str) {
+    /// if answer.contains("CONCURRENCY_LIMIT_EXCEEDED") {
+    ///     permit.record(Outcome::PushedBack(None));
+    /// }
+    /// # }
+    /// ```
+    pub fn record(&self, outcome: Outcome) {
+        self.record_mishap(outcome.mishap());
+    }
+
+    pub(crate) fn record_mishap(&self, mishap: Option<Mishap>) {
+        let (state, tickets) = self.held();
+        if let (false, Some(mishap)) = (self.has_outcome.swap(true, Relaxed), mishap) {
+            state.record(tickets.began(), mishap);
+        }
     }
 
     /// Whether the call must end now, because its permit is about to go to another pod.

@@ -14,7 +14,7 @@ use fleetcap_agent::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::{Abort, Bulkhead, ConfigError, Permit, RunError, builder::error};
+use crate::{Abort, Bulkhead, ConfigError, Outcome, Permit, RunError, builder::error};
 
 const MAX_THREADS: u32 = 10_000;
 
@@ -98,19 +98,22 @@ impl ThreadPool {
         };
         let max_wait = bulkhead.waits.max_wait.saturating_sub(SystemClock.now().since(began));
         let mut call = bulkhead.clone().with_max_wait(max_wait).begin().await?;
+        call.runs_on = true;
+        let time = bulkhead.time_to_run();
 
         let (loss, (reply, mut replied)) = (call.permit().watch_loss(), oneshot::channel());
         let (give_up, mut given_up) = oneshot::channel();
         let dispatcher = tracing::dispatcher::get_default(Clone::clone);
         let job = move || {
             if call.permit().is_lost() {
-                call.note_abort(Abort::LeaseLost);
+                call.note_abort(Abort::LeaseLost, time);
                 return;
             }
             let in_span = || call.span.in_scope(|| work(call.permit()));
             let output =
                 catch_unwind(AssertUnwindSafe(|| tracing::dispatcher::with_default(&dispatcher, in_span)));
-            given_up.try_recv().into_iter().for_each(|abort| _ = call.note_abort(abort));
+            given_up.try_recv().into_iter().for_each(|abort| _ = call.note_abort(abort, time));
+            call.permit().record(if output.is_ok() { Outcome::Ok } else { Outcome::Failed });
             // Before the reply, so that the caller's next call finds both free.
             drop((output.is_ok().then(|| call.complete()), thread));
             drop(reply.send(output));
@@ -122,7 +125,7 @@ impl ThreadPool {
             biased;
             Ok(output) = &mut replied => return Ok(output.unwrap_or_else(|panic| resume_unwind(panic))),
             () = loss.lost() => Abort::LeaseLost,
-            () = bulkhead.state.timers.sleep_if(bulkhead.time_to_run()) => Abort::TimedOut,
+            () = bulkhead.state.timers.sleep_if(time) => Abort::TimedOut,
         };
         let _ = give_up.send(abort);
         Err(abort.into())

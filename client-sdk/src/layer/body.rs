@@ -18,7 +18,7 @@ use tower::BoxError;
 
 use super::{replies, unread::Unread};
 use crate::{
-    Abort, Bulkhead,
+    Abort, Bulkhead, Outcome,
     call::{Aftercare, BoxFuture, Call},
     permit::LossWatch,
 };
@@ -46,6 +46,8 @@ pub struct Supervision {
     pub bulkhead: Bulkhead,
     pub finish_abandoned: Option<Duration>,
     pub grpc: bool,
+    /// A gRPC status in the trailers gives the outcome, if the head gave none.
+    pub reads_trailers: bool,
 }
 
 type Next<B> = Option<Result<Frame<<B as Body>::Data>, <B as Body>::Error>>;
@@ -56,6 +58,8 @@ struct Shared<B> {
     /// Until the reader has been told.
     abort: Option<Abort>,
     progressed_at: Instant,
+    /// It is the vendor that has yet to send, and not the reader that has stopped reading.
+    awaits_vendor: bool,
     reader: Option<Waker>,
 }
 
@@ -64,6 +68,7 @@ struct Running<B> {
     body: Pin<Box<B>>,
     call: Call,
     aftercare: Option<Aftercare>,
+    reads_trailers: bool,
 }
 
 /// Reads a body to its end, and keeps none of it.
@@ -91,7 +96,7 @@ impl<B: Body + Send + 'static> HttpBody<B> {
     pub(super) fn supervised(
         body: B,
         call: Call,
-        Supervision { bulkhead, finish_abandoned, grpc }: Supervision,
+        Supervision { bulkhead, finish_abandoned, grpc, reads_trailers }: Supervision,
     ) -> Self {
         if body.is_end_stream() {
             drop(call.complete());
@@ -99,11 +104,12 @@ impl<B: Body + Send + 'static> HttpBody<B> {
         }
         let (loss, aftercare) =
             (call.permit().watch_loss(), finish_abandoned.map(|at_most| Aftercare::new(&bulkhead, at_most)));
-        let running = Some(Running { body: Box::pin(body), call, aftercare });
+        let running = Some(Running { body: Box::pin(body), call, aftercare, reads_trailers });
         let shared = Arc::new(Mutex::new(Shared {
             running,
             abort: None,
             progressed_at: Instant::now(),
+            awaits_vendor: false,
             reader: None,
         }));
         let runtime = Handle::try_current().unwrap_or_else(|_| bulkhead.state.timers.runtime.clone());
@@ -114,30 +120,31 @@ impl<B: Body + Send + 'static> HttpBody<B> {
 
 /// A reader that has stopped reading would never notice that the call must end.
 async fn watch<B: Body + Send + 'static>(shared: Arc<Mutex<Shared<B>>>, loss: LossWatch, bulkhead: Bulkhead) {
-    let abort = loop {
+    let (abort, time) = loop {
         let until_stalled =
             bulkhead.timeout.map(|timeout| timeout.saturating_sub(shared.lock().progressed_at.elapsed()));
         let time = until_stalled.into_iter().chain(bulkhead.time_left()).min();
         if time == Some(Duration::ZERO) {
-            break Abort::TimedOut;
+            break (Abort::TimedOut, bulkhead.timeout.filter(|_| until_stalled == time).or(time));
         }
         tokio::select! {
-            () = loss.lost() => break Abort::LeaseLost,
+            () = loss.lost() => break (Abort::LeaseLost, None),
             () = bulkhead.state.timers.sleep_if(time) => {}
         }
     };
     let mut shared = shared.lock();
-    shared.abandon(Some(abort));
+    let time = time.filter(|_| shared.awaits_vendor);
+    shared.abandon(Some(abort), time);
     let reader = shared.reader.take();
     drop(shared);
     reader.into_iter().for_each(Waker::wake);
 }
 
 impl<B: Body + Send + 'static> Shared<B> {
-    /// With no abort, it is the reader that has gone.
-    fn abandon(&mut self, abort: Option<Abort>) {
-        let Some(Running { body, mut call, aftercare }) = self.running.take() else { return };
-        self.abort = abort.map(|abort| call.note_abort(abort));
+    /// With no abort, it is the reader that has gone. `time` is how long the vendor had been given.
+    fn abandon(&mut self, abort: Option<Abort>, time: Option<Duration>) {
+        let Some(Running { body, mut call, aftercare, .. }) = self.running.take() else { return };
+        self.abort = abort.map(|abort| call.note_abort(abort, time));
         match aftercare.filter(|_| !std::thread::panicking()) {
             Some(aftercare) => aftercare.finish(call, drain(Some(body))),
             None => drop((body, call)),
@@ -146,14 +153,21 @@ impl<B: Body + Send + 'static> Shared<B> {
 
     fn poll_inner(&mut self, context: &mut Context<'_>) -> Poll<Next<B>> {
         if self.running.as_ref().is_some_and(|running| running.call.permit().is_lost()) {
-            self.abandon(Some(Abort::LeaseLost));
+            self.abandon(Some(Abort::LeaseLost), None);
         }
         let Some(running) = &mut self.running else { return Poll::Ready(None) };
         let Poll::Ready(frame) = running.body.as_mut().poll_frame(context) else {
             self.reader = Some(context.waker().clone());
+            self.awaits_vendor = true;
             return Poll::Pending;
         };
         self.progressed_at = Instant::now();
+        self.awaits_vendor = false;
+        if let (true, Some(Ok(frame))) = (running.reads_trailers, &frame) {
+            frame
+                .trailers_ref()
+                .inspect(|trailers| running.call.permit().record(Outcome::of_grpc_status(trailers)));
+        }
         let goes_on = matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !running.body.is_end_stream();
         if let Some(Running { body, call, .. }) = self.running.take_if(|_| !goes_on) {
             drop(body);
@@ -207,16 +221,16 @@ impl<B: Body + Send + 'static> Drop for HttpBody<B> {
     fn drop(&mut self) {
         if let Kind::Supervised { shared, watchdog, .. } = &self.0 {
             watchdog.abort();
-            shared.lock().abandon(None);
+            shared.lock().abandon(None, None);
         }
     }
 }
 
-/// An empty body.
 // It has had both since its release, and a panic leaves nothing behind its lock half changed.
 impl<B: Body + Send + 'static> UnwindSafe for HttpBody<B> {}
 impl<B: Body + Send + 'static> RefUnwindSafe for HttpBody<B> {}
 
+/// An empty body.
 impl<B: Body + Send + 'static> Default for HttpBody<B> {
     fn default() -> Self {
         Self::fixed(Bytes::new())

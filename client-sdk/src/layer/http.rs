@@ -8,7 +8,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE, request::Parts};
+use http::{
+    HeaderMap, HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE, request::Parts, response,
+};
 use http_body::Body;
 use tower::{BoxError, Layer, Service};
 
@@ -18,13 +20,14 @@ use super::{
     replies, take_ready,
     unread::Unread,
 };
-use crate::{Bulkhead, call::BoxFuture};
+use crate::{Bulkhead, Outcome, call::BoxFuture, outcome::PUSHBACK_STATUSES};
 
 const GRPC_TIMEOUT: &str = "grpc-timeout";
 /// gRPC allows eight digits.
 const MAX_TIMEOUT_VALUE: u128 = 99_999_999;
 
 type Select = Arc<dyn Fn(&Parts, Bulkhead) -> Bulkhead + Send + Sync>;
+type Classifier = Arc<dyn Fn(&response::Parts) -> Option<Outcome> + Send + Sync>;
 
 /// Holds a permit from before the request's body is read until the response's body has ended or is dropped.
 ///
@@ -32,6 +35,8 @@ type Select = Arc<dyn Fn(&Parts, Bulkhead) -> Bulkhead + Send + Sync>;
 /// [`Abort`](crate::Abort) among its extensions. The bulkhead's timeout runs until the response's head, and then
 /// between chunks. A request whose content type is gRPC's is answered with a gRPC status, and its `grpc-timeout`
 /// is its deadline.
+///
+/// Each call's [`Outcome`] is read from the response's status and headers, or from gRPC's trailers.
 ///
 /// The body of a refused request is read and thrown away, up to 64 MiB and 30 s, so that a caller that is still
 /// sending gets its answer. That needs the body to be axum's or hyper's, so put this outside any layer that wraps it.
@@ -44,6 +49,15 @@ pub struct HttpLayer {
     select: Option<Select>,
     finish_abandoned: Option<Duration>,
     full_status: StatusCode,
+    /// `None` for the defaults, so that most calls have no more to clone.
+    reading: Option<Arc<Reading>>,
+}
+
+/// How an outcome is read from a response.
+#[derive(Clone)]
+struct Reading {
+    pushback_statuses: Vec<StatusCode>,
+    classifier: Option<Classifier>,
 }
 
 /// The layer for tonic's servers and channels. It is the same one, since it knows a gRPC request when it sees it.
@@ -59,7 +73,13 @@ pub struct HttpService<S> {
 impl HttpLayer {
     /// Requests have the bulkhead's class, queue and timeout. No header sets a class or a key.
     pub fn new(bulkhead: Bulkhead) -> Self {
-        Self { bulkhead, select: None, finish_abandoned: None, full_status: StatusCode::TOO_MANY_REQUESTS }
+        Self {
+            bulkhead,
+            select: None,
+            finish_abandoned: None,
+            full_status: StatusCode::TOO_MANY_REQUESTS,
+            reading: None,
+        }
     }
 
     /// Adjusts the bulkhead for each request: its class, key, wait or deadline.
@@ -81,6 +101,29 @@ impl HttpLayer {
     #[must_use]
     pub fn full_status(self, full_status: StatusCode) -> Self {
         Self { full_status, ..self }
+    }
+
+    /// The HTTP statuses with which the vendor pushes back. By default 429 and 503.
+    #[must_use]
+    pub fn pushback_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
+        let reading = Reading { pushback_statuses: statuses.into_iter().collect(), ..self.reading() };
+        Self { reading: Some(reading.into()), ..self }
+    }
+
+    /// Reads the outcome from a response's head, for a vendor that pushes back in its own way. Where `classify` gives
+    /// `None`, the response is read as usual.
+    #[must_use]
+    pub fn classify(
+        self,
+        classify: impl Fn(&response::Parts) -> Option<Outcome> + Send + Sync + 'static,
+    ) -> Self {
+        let reading = Reading { classifier: Some(Arc::new(classify)), ..self.reading() };
+        Self { reading: Some(reading.into()), ..self }
+    }
+
+    fn reading(&self) -> Reading {
+        let default = || Reading { pushback_statuses: PUSHBACK_STATUSES.into(), classifier: None };
+        self.reading.as_deref().cloned().unwrap_or_else(default)
     }
 }
 
@@ -112,6 +155,7 @@ where
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let (mut inner, mut bulkhead) = (take_ready(&mut self.inner), self.layer.bulkhead.clone());
         let HttpLayer { finish_abandoned, full_status, .. } = self.layer;
+        let reading = self.layer.reading.clone();
         let (head, body) = request.into_parts();
         if let Some(select) = &self.layer.select {
             bulkhead = select(&head, bulkhead);
@@ -136,7 +180,7 @@ where
             let use_up = |response: Result<Response<ResponseBody>, _>| {
                 drain(response.ok().map(|it| Box::pin(it.into_body())))
             };
-            let (response, call) = match bulkhead.start(finish_abandoned, send, use_up).await {
+            let (response, mut call) = match bulkhead.start(finish_abandoned, send, use_up).await {
                 Ok(started) => started,
                 Err(error) => {
                     let mut response = replies::for_error(error, grpc, full_status);
@@ -147,13 +191,31 @@ where
                     return Ok(response.map(|bytes| HttpBody::refusal(bytes, unread)));
                 }
             };
+            call.is_answered = true;
+            let mut reads_trailers = grpc;
+            let response = response.map(|response| {
+                let (head, body) = response.into_parts();
+                let chosen = reading.as_ref().and_then(|it| it.classifier.as_ref()?(&head));
+                let statuses = reading.as_ref().map_or(&PUSHBACK_STATUSES[..], |it| &it.pushback_statuses);
+                reads_trailers &= chosen.is_none();
+                // A body can still fail, or time out.
+                match chosen.unwrap_or_else(|| Outcome::of_head(head.status, &head.headers, statuses)) {
+                    Outcome::Ok => {}
+                    outcome => call.permit().record(outcome),
+                }
+                Response::from_parts(head, body)
+            });
             match response {
                 Ok(mut response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                     response.extensions_mut().insert(Arc::new(call.complete()));
                     Ok(response.map(|_| HttpBody::fixed(Bytes::new())))
                 }
                 Ok(response) => Ok(response.map(|body| {
-                    HttpBody::supervised(body, call, Supervision { bulkhead, finish_abandoned, grpc })
+                    HttpBody::supervised(
+                        body,
+                        call,
+                        Supervision { bulkhead, finish_abandoned, grpc, reads_trailers },
+                    )
                 })),
                 // The request may have been sent, and its connection only just closed.
                 Err(error) => {

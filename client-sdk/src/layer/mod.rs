@@ -10,7 +10,7 @@ mod replies;
 mod unread;
 
 pub use body::HttpBody;
-pub use generic::{BulkheadLayer, BulkheadService};
+pub use generic::{BulkheadLayer, BulkheadService, Classify};
 pub use http::{GrpcLayer, HttpLayer, HttpService};
 
 /// What the sidecar shares with the layers. Internal to fleetcap.
@@ -21,6 +21,7 @@ pub mod internal {
         replies::SHOULD_RETRY,
         unread::{DISCARD_BYTES, DISCARD_IDLE_TIMEOUT, DISCARD_TIMEOUT, discard},
     };
+    pub use crate::outcome::wait_in;
 }
 
 /// The inner service that was polled ready, with a clone left in its place.

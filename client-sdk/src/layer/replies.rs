@@ -1,12 +1,16 @@
 //! What callers are told of a refusal or an abort, over HTTP and over gRPC.
 
 use bytes::Bytes;
+use fleetcap_proto::whole_millis;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CONTENT_TYPE, RETRY_AFTER},
 };
 
-use crate::{Abort, Cap, Reason, RunError};
+use crate::{
+    Abort, Cap, Reason, RunError,
+    outcome::{ABORTED, GRPC_STATUS, REJECTED, RETRY_AFTER_MS},
+};
 
 /// The OpenAI and Anthropic clients obey it. They would otherwise retry any 5xx.
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
@@ -28,6 +32,7 @@ fn verdict(error: &RunError, full_status: StatusCode) -> Verdict {
     let (status, grpc_code, retry_helps) = match error {
         RunError::Refused(refusal) => match refusal.reason() {
             Reason::Full | Reason::QueueFull | Reason::WaitTimeout => (full_status, RESOURCE_EXHAUSTED, true),
+            Reason::Paused => (StatusCode::TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED, true),
             Reason::Deadline => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, false),
             Reason::NoLease | Reason::NoAnswer | Reason::ShuttingDown => {
                 (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, true)
@@ -47,10 +52,8 @@ fn verdict(error: &RunError, full_status: StatusCode) -> Verdict {
 /// The header that marks it, and its word.
 fn marker(error: &RunError) -> (HeaderName, &'static str) {
     match error {
-        RunError::Refused(refusal) => {
-            (HeaderName::from_static("fleetcap-rejected"), refusal.reason().as_str())
-        }
-        RunError::Aborted(abort) => (HeaderName::from_static("fleetcap-aborted"), abort.as_str()),
+        RunError::Refused(refusal) => (REJECTED, refusal.reason().as_str()),
+        RunError::Aborted(abort) => (ABORTED, abort.as_str()),
     }
 }
 
@@ -79,7 +82,13 @@ pub fn for_error(error: RunError, grpc: bool, full_status: StatusCode) -> Respon
     let (name, value) = if retry_helps { (RETRY_AFTER, "1") } else { (SHOULD_RETRY, "false") };
     response.headers_mut().insert(name, HeaderValue::from_static(value));
     match error {
-        RunError::Refused(refusal) => drop(response.extensions_mut().insert(refusal)),
+        RunError::Refused(refusal) => {
+            if let Some(wait) = refusal.retry_after().map(|wait| whole_millis(wait).max(1)) {
+                response.headers_mut().insert(RETRY_AFTER, wait.div_ceil(1_000).into());
+                response.headers_mut().insert(RETRY_AFTER_MS, wait.into());
+            }
+            response.extensions_mut().insert(refusal);
+        }
         RunError::Aborted(abort) => drop(response.extensions_mut().insert(abort)),
     }
     response
@@ -96,10 +105,8 @@ pub fn grpc_status(error: &RunError) -> HeaderMap {
         RunError::Aborted(abort) => abort.to_string(),
     };
     let code = verdict(error, StatusCode::OK).grpc_code;
-    let mut headers = HeaderMap::from_iter([
-        (header, HeaderValue::from_static(reason)),
-        (HeaderName::from_static("grpc-status"), code.into()),
-    ]);
+    let mut headers =
+        HeaderMap::from_iter([(header, HeaderValue::from_static(reason)), (GRPC_STATUS, code.into())]);
     headers.extend(cap_of(error).map(|cap| (CAP, HeaderValue::from_static(cap))));
     headers.extend(
         message.try_into().map(|message: HeaderValue| (HeaderName::from_static("grpc-message"), message)),
