@@ -35,6 +35,8 @@ pub struct Route {
     pub timeout: Option<Duration>,
     pub finish_abandoned: Option<Duration>,
     pub full_status: StatusCode,
+    /// `None` for the usual ones.
+    pub pushback_statuses: Option<Vec<StatusCode>>,
 }
 
 pub enum Target {

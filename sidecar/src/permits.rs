@@ -6,13 +6,16 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
-use fleetcap_sdk::{Bulkhead, layer::HttpBody};
+use fleetcap_sdk::{
+    Bulkhead, Outcome,
+    layer::{HttpBody, internal::wait_in},
+};
 use http::{
-    HeaderName, HeaderValue, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION},
 };
 use http_body::{Body, Frame, SizeHint};
@@ -31,10 +34,18 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const GRANTED: &str = "granted\n";
 /// Asks for `wanted` lines. Only then are they sent, since a client may take a line that it does not know for the end.
 pub const NOTIFY: HeaderName = HeaderName::from_static("fleetcap-notify");
+/// On a release: how the call ended.
+pub const OUTCOME: HeaderName = HeaderName::from_static("fleetcap-outcome");
 
 /// One route's permits, by an id that only the holder knows.
 #[derive(Default)]
-pub struct Holders(Mutex<HashMap<Uuid, mpsc::Sender<()>>>);
+pub struct Holders(Mutex<HashMap<Uuid, Holder>>);
+
+struct Holder {
+    release: mpsc::Sender<()>,
+    bulkhead: Bulkhead,
+    granted_at: Instant,
+}
 
 /// `granted`, and then `held` or `wanted` until `released`.
 pub struct Holding {
@@ -53,11 +64,12 @@ pub struct Holding {
 struct Lines(HttpBody<Holding>);
 
 impl Holders {
-    pub fn grant(self: &Arc<Self>, prefix: &str, offered_to: Option<Bulkhead>) -> Response<Holding> {
+    pub fn grant(self: &Arc<Self>, prefix: &str, bulkhead: Bulkhead, is_offered: bool) -> Response<Holding> {
         let (id, (sender, release), mut heartbeat) = (Uuid::new_v4(), mpsc::channel(1), interval(HEARTBEAT));
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         heartbeat.reset();
-        self.0.lock().insert(id, sender);
+        let offered_to = is_offered.then(|| bulkhead.clone());
+        self.0.lock().insert(id, Holder { release: sender, bulkhead, granted_at: Instant::now() });
         let (holders, line) = (self.clone(), Some(GRANTED));
         let mut response =
             Response::new(Holding { id, holders, release, heartbeat, offered_to, wanted: None, line });
@@ -69,18 +81,30 @@ impl Holders {
     }
 
     /// Answers once the permit is free, so that the caller's next request finds it.
-    pub async fn release(&self, path: &[u8]) -> Reply {
+    pub async fn release(&self, path: &[u8], outcome: Outcome) -> Reply {
         let id = path.strip_prefix(b"/").and_then(|id| Uuid::try_parse_ascii(id).ok());
-        let Some(holding) = id.and_then(|id| self.0.lock().remove(&id)) else {
+        let Some(holder) = id.and_then(|id| self.0.lock().remove(&id)) else {
             return replies::NO_PERMIT.respond(false);
         };
-        let _ = holding.try_send(());
+        holder.bulkhead.record(holder.granted_at, outcome);
+        let _ = holder.release.try_send(());
         // A holder that has read nothing for hours has no room for the last line.
-        let _ = timeout(HEARTBEAT, holding.closed()).await;
+        let _ = timeout(HEARTBEAT, holder.release.closed()).await;
         let mut reply = Reply::default();
         *reply.status_mut() = StatusCode::NO_CONTENT;
         reply
     }
+}
+
+/// `word` is empty if the holder gave none.
+pub fn outcome(word: &str, headers: &HeaderMap) -> Option<Outcome> {
+    Some(match word.to_ascii_lowercase().replace('-', "_").as_str() {
+        "" | "ok" => Outcome::Ok,
+        "pushed_back" => Outcome::PushedBack(wait_in(headers)),
+        "failed" => Outcome::Failed,
+        "timed_out" => Outcome::TimedOut,
+        _ => return None,
+    })
 }
 
 pub fn with_last_line(body: HttpBody<Holding>) -> AnyBody {

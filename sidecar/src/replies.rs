@@ -78,6 +78,9 @@ pub const BAD_KEY: Problem =
 pub const BAD_CLASS: Problem =
     problem(StatusCode::BAD_REQUEST, 3, "bad_class", "the class's header must appear once, in UTF-8");
 pub const BAD_NOTIFY: Problem = bad_request("Fleetcap-Notify must appear once, and say wanted");
+pub const BAD_OUTCOME: Problem = bad_request(
+    "Fleetcap-Outcome must appear once, and say ok, pushed_back, failed or timed_out; the permit is still held",
+);
 pub const UNREACHABLE: Problem =
     not_sent("no connection to the upstream would take the call; the call was not sent");
 pub const NOT_KEPT: Problem = not_sent(

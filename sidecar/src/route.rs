@@ -49,6 +49,7 @@ impl Route {
             None => bulkhead.without_timeout(),
         };
         let mut layer = HttpLayer::new(bulkhead.clone()).full_status(route.full_status);
+        layer = route.pushback_statuses.clone().into_iter().fold(layer, HttpLayer::pushback_statuses);
         if let Some(at_most) = route.finish_abandoned {
             layer = layer.finish_abandoned(at_most);
         }
@@ -135,21 +136,30 @@ impl Route {
         match head.method {
             Method::POST => {
                 head.headers.remove(CONTENT_TYPE);
-                let offered_to = match only_value(&head.headers, &permits::NOTIFY) {
-                    Some("") => None,
-                    Some(word) if word.eq_ignore_ascii_case("wanted") => {
-                        Some(select(&head, &self.class_header, &self.key_header, self.bulkhead.clone()))
-                    }
+                let is_offered = match only_value(&head.headers, &permits::NOTIFY) {
+                    Some("") => false,
+                    Some(word) if word.eq_ignore_ascii_case("wanted") => true,
                     _ => return replies::BAD_NOTIFY.respond(false),
                 };
+                let bulkhead = select(&head, &self.class_header, &self.key_header, self.bulkhead.clone());
                 let (holders, prefix) = (self.holders.clone(), prefix.to_owned());
                 let grant = service_fn(move |_| {
-                    std::future::ready(Ok::<_, Infallible>(holders.grant(&prefix, offered_to.clone())))
+                    std::future::ready(Ok::<_, Infallible>(holders.grant(
+                        &prefix,
+                        bulkhead.clone(),
+                        is_offered,
+                    )))
                 });
                 let Ok(response) = self.layer.layer(grant).call(Request::from_parts(head, ())).await;
                 response.map(permits::with_last_line)
             }
-            Method::DELETE => self.holders.release(rest).await,
+            Method::DELETE => {
+                let word = only_value(&head.headers, &permits::OUTCOME);
+                match word.and_then(|word| permits::outcome(word, &head.headers)) {
+                    Some(outcome) => self.holders.release(rest, outcome).await,
+                    None => replies::BAD_OUTCOME.respond(false),
+                }
+            }
             _ => replies::POST_ONLY.respond(is_grpc(&head.headers)),
         }
     }

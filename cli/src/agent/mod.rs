@@ -2,6 +2,7 @@
 
 mod proxy;
 mod route;
+mod statuses;
 
 use std::{
     collections::BTreeMap,

@@ -12,7 +12,7 @@ use fleetcap_sidecar::{HttpVersion, Route, Target, Upstream};
 use fleetcap_transport::tls::Identity;
 use http::{HeaderName, StatusCode, Uri, uri::Scheme};
 
-use super::proxy;
+use super::{proxy, statuses::Statuses};
 use crate::{
     values::{Listen, Time, Timeout},
     yaml::parsed,
@@ -97,6 +97,10 @@ pub struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_FULL_STATUS", value_name = "STATUS")]
     #[serde(default, deserialize_with = "parsed", alias = "full-status", alias = "fullStatus")]
     pub full_status: Option<StatusCode>,
+    /// The HTTP statuses with which the upstream says that it has too many calls; or none [default: 429,503]
+    #[arg(long, env = "FLEETCAP_AGENT_PUSHBACK_STATUSES", value_name = "STATUS,...")]
+    #[serde(default, alias = "pushback-statuses", alias = "pushbackStatuses")]
+    pub pushback_statuses: Option<Statuses>,
     /// What to speak to the upstream: auto, 1.1 or 2. gRPC calls always use 2 [default: auto]
     #[arg(long, env = "FLEETCAP_AGENT_HTTP_VERSION", value_name = "VERSION")]
     #[serde(default, deserialize_with = "parsed", alias = "http-version", alias = "httpVersion")]
@@ -163,6 +167,7 @@ impl Settings {
                 let needless = [
                     ("timeout", self.timeout.is_some()),
                     ("finish_abandoned", self.finish_abandoned.is_some()),
+                    ("pushback_statuses", self.pushback_statuses.is_some()),
                     ("rewrite_urls", self.rewrite_urls.is_some()),
                     ("http_version", self.http_version.is_some()),
                     ("proxy", self.proxy.is_some()),
@@ -196,6 +201,7 @@ impl Settings {
             timeout: timeout.filter(|_| matches!(target, Target::Upstream(_))),
             finish_abandoned: self.finish_abandoned.map(|at_most| at_most.0),
             full_status,
+            pushback_statuses: self.pushback_statuses.map(|statuses| statuses.0),
             target,
         })
     }
