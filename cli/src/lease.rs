@@ -91,8 +91,20 @@ async fn list(service: &mut LeaseServiceClient<Channel>, limit: String) -> anyho
 }
 
 pub fn leases_table(leases: &[Lease]) -> String {
-    let header =
-        ["ID", "LIMIT", "POD", "STATE", "PERMITS", "IN FLIGHT", "WAITING", "DEMAND", "RENEWED", "EXPIRES IN"];
+    let header = [
+        "ID",
+        "LIMIT",
+        "POD",
+        "STATE",
+        "PERMITS",
+        "IN FLIGHT",
+        "WAITING",
+        "DEMAND",
+        "RENEWED",
+        "EXPIRES IN",
+        "WAITED",
+        "PROGRAM",
+    ];
     let row = |lease: &Lease| {
         [
             lease.id.to_string(),
@@ -105,6 +117,8 @@ pub fn leases_table(leases: &[Lease]) -> String {
             lease.demand().to_string(),
             seconds(to_std(lease.since_renewal)) + " ago",
             seconds(to_std(lease.expires_in)),
+            seconds(to_std(lease.waited)),
+            lease.program.clone(),
         ]
     };
     table(header, leases.iter().map(row))

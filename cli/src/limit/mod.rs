@@ -2,6 +2,7 @@
 
 mod advise;
 pub mod changes;
+pub mod diagnosis;
 mod export;
 pub mod file;
 mod set;
@@ -9,12 +10,13 @@ mod tables;
 
 use std::io::{self, Write};
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use fleetcap_proto::{
     LimitName, Version,
     v1::{cluster_service_client::ClusterServiceClient, limit_service_client::LimitServiceClient, *},
 };
 use fleetcap_transport::Channel;
+use tonic::Code;
 
 pub use tables::class_and_key_tables;
 
@@ -52,6 +54,9 @@ enum Command {
     /// Suggest a cap from the measured rate and length of calls
     #[command(after_help = "Example:\n  fleetcap limit advise fraud-vendor")]
     Advise { name: LimitName },
+    /// End the pauses that the vendor asked for. Calls return gradually
+    #[command(after_help = "Example:\n  fleetcap limit resume fraud-vendor")]
+    Resume { name: LimitName },
     /// Delete a limit. Running calls finish, and new ones are refused
     #[command(after_help = "Example:\n  fleetcap limit delete fraud-vendor")]
     Delete {
@@ -73,7 +78,7 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
             let request = args.into_request()?;
             check_cluster_version(channel, std::slice::from_ref(&request)).await?;
             let response = service.set_limit(request).await.map_err(explain)?;
-            output.print(response.get_ref(), |response| response.limit.iter().map(tables::details).collect())
+            output.print(response.get_ref(), |response| response.limit.iter().map(tables::settings).collect())
         }
         Command::Get { name } => {
             let response =
@@ -85,7 +90,7 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
                 ListLimitsResponse { limits: list(&mut service).await?, next_page_token: String::new() };
             match output {
                 Format::Yaml => Ok(io::stdout().write_all(export::to_yaml(all.limits)?.as_bytes())?),
-                _ => output.print(&all, |all| tables::limits(&all.limits)),
+                _ => output.print(&all, |all| tables::overview(&all.limits)),
             }
         }
         Command::History { name } => {
@@ -102,6 +107,14 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
             let response =
                 service.advise_limit(AdviseLimitRequest { name: name.to_string() }).await.map_err(explain)?;
             output.print(response.get_ref(), advise::describe)
+        }
+        Command::Resume { name } => {
+            let response = service.resume_limit(ResumeLimitRequest { name: name.to_string() }).await;
+            let response = response.map_err(|status| match status.code() {
+                Code::Unimplemented => anyhow!("this cluster is too old to have pauses"),
+                _ => explain(status),
+            })?;
+            output.print(response.get_ref(), |_| format!("resumed {name}\n"))
         }
         Command::Delete { name, if_version } => {
             let request = DeleteLimitRequest { name: name.to_string(), if_version };

@@ -2,6 +2,7 @@
 
 use fleetcap_proto::v1::{Class, Limit, Usage};
 
+use super::diagnosis;
 use crate::{
     lease::leases_table,
     output::{setting, table, time},
@@ -9,7 +10,11 @@ use crate::{
 
 const NONE: &str = "-";
 
-pub fn limits(limits: &[Limit]) -> String {
+pub fn overview(all: &[Limit]) -> String {
+    limits(all) + &paragraph(diagnosis::cluster_warning(all).into_iter().chain(diagnosis::troubles(all)))
+}
+
+fn limits(limits: &[Limit]) -> String {
     let header = [
         "NAME",
         "CAP",
@@ -37,6 +42,7 @@ pub fn limits(limits: &[Limit]) -> String {
             limit.version.to_string(),
             state(limit)
                 + if limit.serves_callers_in_order() { "; fairness: callers" } else { "" }
+                + &reaction(limit)
                 + &limit.worst_case.map(|calls| format!("; up to {calls} in an outage")).unwrap_or_default()
                 + &limit.reverts_at.map(|at| format!("; reverts at {}", time(Some(at)))).unwrap_or_default(),
         ]
@@ -44,9 +50,17 @@ pub fn limits(limits: &[Limit]) -> String {
     table(header, limits.iter().map(row))
 }
 
+pub fn settings(limit: &Limit) -> String {
+    limits(std::slice::from_ref(limit)) + &class_and_key_tables(limit)
+}
+
 pub fn details(limit: &Limit) -> String {
     let leases = (!limit.leases.is_empty()).then(|| format!("\n{}", leases_table(&limit.leases)));
-    limits(std::slice::from_ref(limit)) + &class_and_key_tables(limit) + &leases.unwrap_or_default()
+    let diagnosis = paragraph(diagnosis::cluster_warning([limit]).into_iter().chain(diagnosis::lines(limit)));
+    limits(std::slice::from_ref(limit))
+        + &diagnosis
+        + &class_and_key_tables(limit)
+        + &leases.unwrap_or_default()
 }
 
 /// Whichever of the tables of classes and of keys the limit has, each after a blank line.
@@ -54,18 +68,39 @@ pub fn class_and_key_tables(limit: &Limit) -> String {
     [classes(limit), keys(limit)].into_iter().flatten().map(|table| format!("\n{table}")).collect()
 }
 
+/// After a blank line, if there is anything to say.
+fn paragraph(lines: impl Iterator<Item = String>) -> String {
+    let text: String = lines.map(|line| line + "\n").collect();
+    if text.is_empty() { text } else { format!("\n{text}") }
+}
+
+/// The leader's word for it, and a figure or names that go with that. An older leader lists limits with no word.
 fn state(limit: &Limit) -> String {
-    match limit {
+    let detail = match limit {
         _ if !limit.outdated_pods.is_empty() => format!("outdated pods: {}", limit.outdated_pods.join(", ")),
-        _ if limit.is_observing() => format!("observing; would have refused {}", limit.would_refuse()),
+        _ if limit.is_observing() => {
+            return format!("observing; would have refused {}", limit.would_refuse());
+        }
         _ if limit.unleased_calls() > 0 => format!("{} on outage caps", limit.unleased_calls()),
         _ if limit.promised.is_none() => "leaving observe".into(),
         _ if limit.promised() > limit.max_concurrent() => format!("draining from {}", limit.promised()),
-        _ if !limit.enforced() => "tightening".into(),
-        _ if limit.max_concurrent() == 0 => "paused".into(),
-        _ if limit.saturated() => "saturated".into(),
-        _ => "ok".into(),
-    }
+        Limit { soft_target: Some(target), .. } => format!("soft target {target}"),
+        _ => String::new(),
+    };
+    let parts: Vec<_> =
+        [&limit.condition, &detail].into_iter().filter(|it| !it.is_empty()).cloned().collect();
+    if parts.is_empty() { NONE.into() } else { parts.join("; ") }
+}
+
+fn reaction(limit: &Limit) -> String {
+    let given = Limit { reverts_to: None, ..limit.clone() }.into_settings().without_later_defaults();
+    let settings = [
+        ("on_pushback", given.on_pushback),
+        ("pushback_scope", given.pushback_scope),
+        ("max_pause", given.max_pause.map(Some).map(setting)),
+        ("min_concurrent", given.min_concurrent.map(|calls| calls.to_string())),
+    ];
+    settings.into_iter().filter_map(|(name, value)| Some(format!("; {name}: {}", value?))).collect()
 }
 
 fn classes(limit: &Limit) -> Option<String> {

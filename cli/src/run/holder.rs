@@ -35,7 +35,13 @@ pub async fn run(blocked: u64) -> anyhow::Result<ExitCode> {
     let mut wrapper = ToWrapper::open()?;
     let args: Args = clap::Parser::try_parse_from(wrapper.arguments().await?)?;
     logging::start(LogFormat::Text, LevelFilter::WARN, LevelFilter::OFF);
-    let client = args.server.sdk(args.name.clone()).cancel_linger(NOTICE).long_hold(Duration::MAX).build()?;
+    let client = args
+        .server
+        .sdk(args.name.clone())
+        .program(&args.program())
+        .cancel_linger(NOTICE)
+        .long_hold(Duration::MAX)
+        .build()?;
     let bulkhead = client.bulkhead(args.limit.as_str()).with_class(args.class()).with_key(args.key());
     let permit = tokio::select! {
         biased;

@@ -29,7 +29,7 @@ mod signals;
 pub mod witness;
 pub mod wrapper;
 
-use std::{ffi::OsString, io, os::unix::process::CommandExt, process::Command};
+use std::{borrow::Cow, ffi::OsString, io, os::unix::process::CommandExt, path::Path, process::Command};
 
 use fleetcap_proto::LimitName;
 
@@ -70,6 +70,11 @@ pub struct Args {
 impl Args {
     fn class(&self) -> &str {
         self.class.as_ref().map_or("", LimitName::as_str)
+    }
+
+    /// With no directory and no arguments, which may be secret.
+    fn program(&self) -> Cow<'_, str> {
+        Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy()
     }
 
     fn key(&self) -> &str {

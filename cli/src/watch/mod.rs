@@ -5,16 +5,19 @@ mod screen;
 
 use std::{
     convert::Infallible,
+    error::Error,
     io::{self, Write},
     time::Duration,
 };
 
+use anyhow::anyhow;
 use fleetcap_control_plane::json::reflect;
 use fleetcap_proto::{
     LimitName,
     v1::{WatchLimitsRequest, WatchLimitsResponse, limit_service_client::LimitServiceClient},
 };
 use tokio::{sync::mpsc, time::sleep};
+use tonic::Status;
 
 pub use picture::Picture;
 pub use screen::Screen;
@@ -82,11 +85,11 @@ pub fn follow(servers: ServerArgs, name: Option<LimitName>) -> mpsc::Receiver<Up
         ..Default::default()
     };
     tokio::spawn(async move {
-        let mut said = false;
+        let mut said = String::new();
         while !updates.is_closed() {
             let Err(cause) = watch_once(&servers, request.clone(), &updates, &mut said).await;
-            if !std::mem::replace(&mut said, true) {
-                let _ = updates.send(Update::Interrupted(cause.to_string())).await;
+            if std::mem::replace(&mut said, cause.to_string()) != said {
+                let _ = updates.send(Update::Interrupted(said.clone())).await;
             }
             sleep(RETRY_INTERVAL).await;
         }
@@ -98,15 +101,26 @@ async fn watch_once(
     servers: &ServerArgs,
     request: WatchLimitsRequest,
     updates: &mpsc::Sender<Update>,
-    interruption_said: &mut bool,
+    interruption_said: &mut String,
 ) -> anyhow::Result<Infallible> {
-    let mut service = LimitServiceClient::new(servers.connect().await?);
-    let mut batches = service.watch_limits(request).await.map_err(explain)?.into_inner();
+    let mut service =
+        LimitServiceClient::new(servers.connect().await.map_err(|_| {
+            anyhow!("no node of the control plane answers at {}; still trying", servers.list())
+        })?);
+    let mut batches = service.watch_limits(request).await.map_err(explain_loss)?.into_inner();
     let mut first = true;
-    while let Some(batch) = batches.message().await.map_err(explain)? {
-        *interruption_said = false;
+    while let Some(batch) = batches.message().await.map_err(explain_loss)? {
+        interruption_said.clear();
         let update = Update::Batch { batch, first: std::mem::take(&mut first) };
-        updates.send(update).await.map_err(|_| anyhow::anyhow!("nobody is watching"))?;
+        updates.send(update).await.map_err(|_| anyhow!("nobody is watching"))?;
     }
     anyhow::bail!("the node ended the watch")
+}
+
+/// How a connection broke is of no use to someone who watches.
+fn explain_loss(status: Status) -> anyhow::Error {
+    match status.source() {
+        Some(_) => anyhow!("the control plane's node stopped answering; looking for another"),
+        None => explain(status),
+    }
 }

@@ -14,7 +14,7 @@ use fleetcap_proto::{
 
 use super::Update;
 use crate::{
-    limit,
+    limit::{self, diagnosis},
     output::{printable, seconds, table, time, to_std},
 };
 
@@ -23,7 +23,7 @@ const POD_NAME_CHARS: usize = 17;
 const EVENTS: usize = 3;
 const COLUMNS: usize = 80;
 /// With fewer lines than this for each, limits get one line apiece.
-const MIN_ROWS_PER_LIMIT: usize = 11;
+const MIN_ROWS_PER_LIMIT: usize = 13;
 
 pub struct Picture {
     only: Option<LimitName>,
@@ -58,8 +58,11 @@ impl Picture {
         let stale = self
             .interruption
             .as_ref()
-            .map(|cause| format!("STALE: {}\n", printable(cause)))
-            .unwrap_or_default();
+            .map(|cause| wrapped(&format!("STALE: {}", printable(cause))))
+            .unwrap_or_else(|| {
+                let warning = diagnosis::cluster_warning(self.limits.values().map(|(limit, _)| limit));
+                warning.map(|warning| warning + "\n").unwrap_or_default()
+            });
         if self.limits.is_empty() && stale.is_empty() {
             let name = self.only.as_ref().map_or("NAME", LimitName::as_str);
             return format!("Nothing yet. Try: fleetcap limit set {name} --max-concurrent 50\n");
@@ -93,30 +96,32 @@ fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
         .reclaimed_in
         .map(|time| format!(" (for {})", seconds(to_std(Some(time)).saturating_sub(age))))
         .unwrap_or_default();
-    let head = [
-        format!(
-            "{}: cap {cap}, in flight {}, demand {}, pods {}",
-            limit.name,
-            limit.in_flight(),
-            limit.demand(),
-            limit.pods()
-        ),
-        limit.summary.clone(),
-        format!(
-            "Permits: {} in use, {} idle, {} being recalled, {} silent{reclaimed}, {} free",
-            states.in_use(),
-            states.idle(),
-            states.recalling(),
-            states.silent(),
-            states.free()
-        ),
-    ];
+    let title = format!(
+        "{}: cap {cap}, in flight {}, demand {}, pods {}",
+        limit.name,
+        limit.in_flight(),
+        limit.demand(),
+        limit.pods()
+    );
+    // A permit that is being recalled is still under a call.
+    let recalling = Some(states.recalling())
+        .filter(|n| *n > 0)
+        .map(|n| format!(" ({n} being recalled)"))
+        .unwrap_or_default();
+    let permits = format!(
+        "Permits: {} in use{recalling}, {} idle, {} silent{reclaimed}, {} free",
+        states.in_use() + states.recalling(),
+        states.idle(),
+        states.silent(),
+        states.free()
+    );
+    let head = [printable(&title)].into_iter().chain(diagnosis::lines(limit)).chain([permits]);
     let latest = &limit.events[limit.events.len().saturating_sub(EVENTS)..];
     let events: String = latest
         .iter()
         .map(|event| printable(&format!("{} {}", time(event.time), event.text)) + "\n")
         .collect();
-    let head: String = head.iter().map(|line| wrapped(&printable(line))).collect();
+    let head: String = head.map(|line| wrapped(&line)).collect();
     let foot = format!("\n{events}{}", limit::class_and_key_tables(limit));
     let room = rows.saturating_sub(head.lines().count() + foot.lines().count() + 2).max(2);
     let pods =
@@ -146,7 +151,7 @@ fn render_pods(limit: &Limit, age: Duration, room: usize) -> String {
     }
     let row = |lease: &Lease| {
         [
-            shorten(&printable(&lease.pod)),
+            shorten(&printable(format!("{} {}", lease.pod, lease.program).trim_end())),
             bar(lease, limit.promised().max(limit.max_concurrent())),
             lease.permits().to_string(),
             lease.in_flight().to_string(),
@@ -181,10 +186,11 @@ fn shorten(pod: &str) -> String {
     }
 }
 
-/// A sentence that is too long goes on after its last comma that fits.
+/// A sentence that is too long goes on after its last comma or semicolon that fits.
 fn wrapped(line: &str) -> String {
-    match line.get(..COLUMNS).filter(|_| line.len() > COLUMNS).and_then(|fitting| fitting.rfind(", ")) {
-        Some(comma) => format!("{}\n {}\n", &line[..=comma], &line[comma + 1..]),
+    let fitting = line.get(..COLUMNS).filter(|_| line.len() > COLUMNS);
+    match fitting.and_then(|fitting| fitting.rfind("; ").or(fitting.rfind(", "))) {
+        Some(end) => format!("{}\n{}", &line[..=end], wrapped(&format!(" {}", &line[end + 1..]))),
         None => format!("{line}\n"),
     }
 }
