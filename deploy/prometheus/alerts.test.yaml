@@ -30,6 +30,10 @@ tests:
     input_series:
       - {series: 'fleetcap_limit_refused_total{job="f", limit="busy"}', values: 0+60x30}
       - {series: 'fleetcap_limit_refused_total{job="f", limit="burst"}', values: 0 0 900+0x28}
+      - {series: 'fleetcap_limit_refused_total{job="f", limit="normal"}', values: 0+37x30}
+      - {series: 'fleetcap_limit_admitted_total{job="f", limit="busy"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_admitted_total{job="f", limit="burst"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_admitted_total{job="f", limit="normal"}', values: 0+10500x30}
     promql_expr_test:
       - expr: 'ALERTS{alertname="FleetcapSustainedRefusals", alertstate="firing"}'
         eval_time: 10m
@@ -149,4 +153,62 @@ tests:
         eval_time: 30m
         exp_samples:
           - labels: 'ALERTS{alertname="FleetcapCertificateExpiring", alertstate="firing", severity="warning", job="f", kind="node"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="bad", outcome="ok"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="bad", outcome="pushed_back"}', values: 0+60x30}
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="fine", outcome="ok"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="fine", outcome="pushed_back"}', values: 0+6x30}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapVendorPushesBack", alertstate="firing"}'
+        eval_time: 8m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapVendorPushesBack", alertstate="firing"}'
+        eval_time: 15m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapVendorPushesBack", alertstate="firing", severity="warning", job="f", limit="bad"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="bad", outcome="ok"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="bad", outcome="timed_out"}', values: 0+60x30}
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="fine", outcome="ok"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_outcomes_total{job="f", limit="fine", outcome="timed_out"}', values: 0+6x30}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapCallsTimeOut", alertstate="firing"}'
+        eval_time: 4m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapCallsTimeOut", alertstate="firing"}'
+        eval_time: 10m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapCallsTimeOut", alertstate="firing", severity="warning", job="f", limit="bad"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_max_concurrent{job="f", limit="bad"}', values: 50+0x30}
+      - {series: 'fleetcap_limit_soft_target{job="f", limit="bad"}', values: 20+0x30}
+      - {series: 'fleetcap_limit_max_concurrent{job="f", limit="fine"}', values: 50+0x30}
+      - {series: 'fleetcap_limit_soft_target{job="f", limit="fine"}', values: 45+0x30}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapVendorTakesLess", alertstate="firing"}'
+        eval_time: 10m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapVendorTakesLess", alertstate="firing"}'
+        eval_time: 20m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapVendorTakesLess", alertstate="firing", severity="warning", job="f", limit="bad"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_paused_seconds{job="f", limit="bad"}', values: 30+0x30}
+      - {series: 'fleetcap_limit_paused_seconds{job="f", limit="fine"}', values: 0 30 0+0x28}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapLimitPaused", alertstate="firing"}'
+        eval_time: 4m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapLimitPaused", alertstate="firing"}'
+        eval_time: 10m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapLimitPaused", alertstate="firing", severity="warning", job="f", limit="bad"}'
             value: 1

@@ -9,12 +9,48 @@ groups:
           summary: fleetcap has no leader, so pods are refusing calls
           runbook: docs/operations.md#fleetcapnoleader
       - alert: FleetcapSustainedRefusals
-        expr: sum by (job, limit) (rate(fleetcap_limit_refused_total[5m])) > 0.1
+        expr: >-
+          sum by (job, limit) (rate(fleetcap_limit_refused_total[5m]))
+          > 0.02 * sum by (job, limit) (rate(fleetcap_limit_refused_total[5m]) + rate(fleetcap_limit_admitted_total[5m]))
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Limit {{ $labels.limit }} has been refusing calls for 15 minutes
+          summary: Limit {{ $labels.limit }} has been refusing over 2% of its calls for 15 minutes
           runbook: docs/operations.md#fleetcapsustainedrefusals
+      - alert: FleetcapVendorPushesBack
+        expr: >-
+          sum by (job, limit) (rate(fleetcap_limit_outcomes_total{outcome="pushed_back"}[5m]))
+          > 0.05 * sum by (job, limit) (rate(fleetcap_limit_outcomes_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The vendor behind {{ $labels.limit }} turns away over 5% of calls
+          runbook: docs/operations.md#fleetcapvendorpushesback
+      - alert: FleetcapVendorTakesLess
+        expr: >-
+          max by (job, limit) (fleetcap_limit_soft_target < 0.8 * fleetcap_limit_max_concurrent)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The vendor behind {{ $labels.limit }} takes under 80% of the cap
+          runbook: docs/operations.md#fleetcapvendortakesless
+      - alert: FleetcapLimitPaused
+        expr: >-
+          max by (job, limit) (max_over_time(fleetcap_limit_paused_seconds[1m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The vendor behind {{ $labels.limit }} has kept the fleet paused for 5 minutes
+          runbook: docs/operations.md#fleetcaplimitpaused
+      - alert: FleetcapCallsTimeOut
+        expr: >-
+          sum by (job, limit) (rate(fleetcap_limit_outcomes_total{outcome="timed_out"}[5m]))
+          > 0.05 * sum by (job, limit) (rate(fleetcap_limit_outcomes_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of calls on {{ $labels.limit }} time out, so the vendor may be over the cap
+          runbook: docs/operations.md#fleetcapcallstimeout
       - alert: FleetcapLeasesExpired
         expr: sum by (job) (increase(fleetcap_leases_expired_total[10m])) > 0
         labels: {severity: warning}
