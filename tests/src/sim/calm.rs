@@ -49,6 +49,12 @@ impl World {
         self.expect("the newest version", secs(10), |world| {
             world.committed_state().version == Version::NEWEST
         });
+        if self.has_pushback {
+            (self.vendor.real_cap, self.vendor.flakiness, self.vendor.waits.0) = (None, 0.0, 0);
+            self.expect("the end of every pause and soft target", secs(600), |world| {
+                (0..world.limits.len()).all(|limit| world.reactions(limit) == Some((None, false)))
+            });
+        }
     }
 
     /// Every permit must become usable again, and no lease may be left without a pod, nor any trace of a key.

@@ -96,6 +96,8 @@ pub const MUST_REACH: &[&str] = &[
     "node downgraded",
     "downgrade refused",
     "outdated pod named",
+    "call refused for a pause",
+    "soft target repeated",
 ];
 
 pub type Tally = BTreeMap<&'static str, u64>;
@@ -145,6 +147,7 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
     }
     world.has_classes_and_keys = seed % 2 == 1;
     world.has_outage_caps = seed % 7 < 2;
+    world.has_pushback = seed % 11 < 3;
     let reshaping = [None, None, Some(World::grow_or_shrink as fn(&mut World)), Some(World::replace_a_node)]
         [seed as usize / 2 % 4];
     world.has_operations = reshaping.is_some();
@@ -175,6 +178,9 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         let longest = [millis(300), secs(3), LONGEST_FAULT][random.usize(..3)];
         let duration = world.between(millis(1), longest);
         FAULTS[kinds[random.usize(..kinds.len())]](&mut world, duration);
+        if world.has_pushback && world.random.u32(..3) == 0 {
+            world.push_back(duration);
+        }
         match (reshaping, reshaping.map(|_| random.u32(..100))) {
             (_, Some(0)) => world.restore(),
             (Some(reshape), Some(1..40)) => reshape(&mut world),

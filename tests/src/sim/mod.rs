@@ -21,6 +21,7 @@ mod scale;
 mod settings;
 mod streams;
 mod upgrades;
+mod vendor;
 mod woken;
 mod workload;
 
@@ -40,6 +41,7 @@ pub use node::Node;
 pub use pod::{NOTIFY_DELAY, Pod};
 pub use promise::Scope;
 use streams::{Direction, Stream};
+pub use vendor::Vendor;
 pub use workload::{Fate, Load, Names, Outcomes, Wait};
 
 /// Notes what happened, if a trace is wanted.
@@ -84,10 +86,14 @@ impl Default for Setup {
 pub struct World {
     /// True time, which no process can read.
     pub now: Moment,
+    /// How far ahead of it every node's wall clock is.
+    pub wall_clock_error_ms: i64,
     pub nodes: Vec<Node>,
     pub pods: Vec<Pod>,
     pub limits: Vec<LimitName>,
     pub random: fastrand::Rng,
+    /// One for all the limits.
+    pub vendor: Vendor,
     /// How often each fault and each rare path was reached.
     pub tally: BTreeMap<&'static str, u64>,
     /// What has become of each call, if that is wanted.
@@ -97,6 +103,7 @@ pub struct World {
     /// Whether it applies whole files, and makes temporary changes.
     has_operations: bool,
     has_outage_caps: bool,
+    has_pushback: bool,
     scale: scale::Scale,
     cluster: Cluster,
     checker: Checker,
@@ -185,9 +192,12 @@ impl World {
             cluster,
             has_operations: false,
             has_outage_caps: false,
+            has_pushback: false,
             scale: scale::Scale::SMALL,
             limits: setup.limits,
             random,
+            wall_clock_error_ms: 0,
+            vendor: Vendor::default(),
             tally: BTreeMap::new(),
             fates: None,
             has_classes_and_keys: false,

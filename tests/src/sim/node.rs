@@ -96,6 +96,13 @@ impl World {
         self.view_on(self.leader()?, limit)
     }
 
+    /// Far quicker to read than [`Self::view`]: the soft target, and whether that or a pause is in force.
+    pub fn reactions(&self, limit: usize) -> Option<(Option<u32>, bool)> {
+        let leader = self.nodes[self.leader()?].replica.as_ref()?.leader()?;
+        let reactions = leader.limits().get(&self.limits[limit]).map(|limit| limit.reactions());
+        Some(reactions.map(|it| (it.soft_target(), it.is_in_force())).unwrap_or_default())
+    }
+
     pub fn advice(&self, limit: usize) -> v1::AdviseLimitResponse {
         let (node, name) = (&self.nodes[self.leader().unwrap()], &self.limits[limit]);
         node.replica.as_ref().unwrap().view(node.clock.read(self.now)).unwrap().advice(name).unwrap()

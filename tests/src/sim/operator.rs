@@ -7,7 +7,10 @@ use fleetcap_control_plane::{
     replica::{Goal, Query, Reply, Request, RequestId},
     state::{Author, Change, Patch, SetLimit},
 };
-use fleetcap_proto::v1::Limit;
+use fleetcap_proto::{
+    Capabilities, LeaseId,
+    v1::{Lease, Limit},
+};
 
 use super::{World, millis, secs, trace};
 
@@ -45,6 +48,13 @@ impl World {
         id
     }
 
+    /// Asks a node to end a limit's pauses, and does not wait.
+    pub fn send_resume(&mut self, node: usize, limit: usize) {
+        let (id, name) = (RequestId(self.new_id()), self.limits[limit].clone());
+        trace!(self, "operator -> node {node}: resume {name}");
+        self.send_request(node, id, Request::Resume(name));
+    }
+
     /// Asks each new leader in turn, as a node does, until one has an answer.
     pub fn pursue(&mut self, goal: &Goal) -> Result<(), Fault> {
         for _ in 0..50 {
@@ -65,7 +75,7 @@ impl World {
     }
 
     pub(super) fn unix_ms(&self) -> u64 {
-        self.now.0 / 1_000_000
+        (self.now.0 / 1_000_000).saturating_add_signed(self.wall_clock_error_ms)
     }
 
     /// Sends a change to the leader once, and gives why it was refused.
@@ -133,14 +143,24 @@ impl World {
         for lease in &limit.leases {
             let stated = self.pods[lease.pod.parse::<usize>().unwrap()].capabilities.map_or(3, |it| it.0);
             let lacks = (limit.on_outage == "hold" && stated & 1 == 0)
-                || (limit.mode == "observe" && stated & 2 == 0);
+                || (limit.mode == "observe" && stated & 2 == 0)
+                || (limit.on_pushback != "ignore" && stated & 4 == 0);
             let is_named = limit.outdated_pods.contains(&lease.pod);
-            assert!(lacks || !is_named, "pod {} is wrongly called outdated", lease.pod);
+            // A pod that restarted has two leases under one name.
+            let mut namesakes = limit.leases.iter().filter(|other| other.pod == lease.pod);
+            let is_unknown = limit.on_pushback != "ignore" && namesakes.any(|it| self.is_unheard(it));
+            assert!(lacks || is_unknown || !is_named, "pod {} is wrongly called outdated", lease.pod);
             if lacks && lease.state == "active" {
                 assert!(!limit.enforced() && (is_named || limit.outdated_pods.len() == 10), "{limit:?}");
                 self.note("outdated pod named");
             }
         }
+    }
+
+    /// A lease from before the cluster's version rose has no record of capabilities until its pod is heard.
+    fn is_unheard(&self, lease: &Lease) -> bool {
+        let recorded = self.committed_state().leases.get(LeaseId(lease.id)).map(|it| it.capabilities);
+        lease.state != "active" && recorded == Some(Capabilities::UNSTATED)
     }
 
     /// Then it would survive a power cut on every node.

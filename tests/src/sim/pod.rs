@@ -118,7 +118,12 @@ impl World {
         let index = self.pods.len();
         trace!(self, "pod {index} starts");
         let clock = DriftingClock::new(&mut self.random);
-        let config = Config { pod: name.clone(), cancel_linger: CANCEL_LINGER, seed: self.random.u64(..) };
+        let config = Config {
+            pod: name.clone(),
+            program: String::new(),
+            cancel_linger: CANCEL_LINGER,
+            seed: self.random.u64(..),
+        };
         let mut agent = Agent::new(clock.read(self.now), config);
         let notified = Arc::new(Mutex::new(Vec::new()));
         let bulkhead = |name: &fleetcap_proto::LimitName| {
@@ -222,6 +227,9 @@ impl World {
         for terms in all_terms {
             terms.hold &= known.includes(Capabilities::HOLD);
             terms.observe &= known.includes(Capabilities::OBSERVE);
+            if !known.includes(Capabilities::PUSHBACK) {
+                (terms.max_pause_ms, terms.adapt, terms.soft_target) = (0, false, None);
+            }
         }
         match &mut message {
             ToAgent::Hello(hello) => hello.takes_claims &= self.pods[pod].capabilities.is_some(),
@@ -300,6 +308,12 @@ impl World {
                             if pod.capabilities.is_none() {
                                 renew.leases.iter_mut().for_each(|lease| lease.settled_version = 0);
                             }
+                        }
+                        ToLeader::Pushback(pushback) if pushback.soft_target.is_some() => {
+                            self.note("soft target repeated")
+                        }
+                        ToLeader::Traffic(traffic) if pod.capabilities.is_none() => {
+                            traffic.calls.values_mut().for_each(|calls| calls.ok = 0)
                         }
                         ToLeader::Open(open) => _ = pod.asked_at.1.insert(open.limit.clone(), self.now),
                         _ => {}

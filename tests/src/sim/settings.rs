@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use fleetcap_control_plane::state::{Change, Class, Patch, SetLimit};
-use fleetcap_proto::words::{Fairness, Mode, OnOutage};
+use fleetcap_proto::words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope};
 
-use super::{World, millis, secs};
+use super::{Vendor, World, millis, secs};
 
 pub const MAX_TTL: Duration = secs(3);
 pub const MAX_GRACE: Duration = secs(1);
@@ -69,6 +69,40 @@ impl World {
             _ => Change::SetLimit(set),
         };
         self.operate("settings changed", change);
+    }
+
+    /// The vendor changes its ways, and an operator may react.
+    pub(super) fn push_back(&mut self, duration: Duration) {
+        let (random, max_cap) = (&mut self.random, self.scale.max_cap);
+        self.vendor = Vendor {
+            real_cap: random.bool().then(|| random.u32(..=max_cap)),
+            flakiness: [0.0, 0.0, 0.02, 0.5][random.usize(..4)],
+            waits: (random.u32(..4), None, duration),
+            answer_time: millis(random.u64(5..300)),
+            is_silent: random.bool(),
+            ..self.vendor.clone()
+        };
+        let patch = Patch {
+            on_pushback: random.choice([
+                OnPushback::Ignore,
+                OnPushback::Pause,
+                OnPushback::Adapt,
+                OnPushback::Adapt,
+            ]),
+            pushback_scope: random.choice([PushbackScope::Limit, PushbackScope::Key]),
+            max_pause: Some(secs(random.u64(1..5))),
+            min_concurrent: Some(random.u32(1..4)),
+            ..Default::default()
+        };
+        let (name, limit) = (self.any_limit(), self.random.usize(..self.limits.len()));
+        match self.random.u32(..4) {
+            0 => {
+                let node = self.any_leader();
+                self.send_resume(node, limit)
+            }
+            1 | 2 => self.operate("on_pushback changed", Change::SetLimit(SetLimit::new(name, patch))),
+            _ => {}
+        }
     }
 
     pub(super) fn operate(&mut self, what: &'static str, change: Change) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fleetcap_agent::{
     admission::{Admission, Source, Step, Tickets},
-    pool::{Refusal, Waits},
+    pool::{Mishap, Refusal, Waits},
 };
 use fleetcap_proto::{LeaseId, Moment, SlotName};
 
@@ -68,6 +68,8 @@ pub struct Call {
     pub name: SlotName,
     source: Source,
     tickets: Tickets,
+    /// Set if the vendor turned it away.
+    mishap: Option<Mishap>,
     pub at_vendor: bool,
     /// Its pod was frozen during it, and so may not have cancelled it in time.
     pub frozen: bool,
@@ -270,6 +272,7 @@ impl World {
     pub(super) fn end_at_vendor(&mut self, pod: usize, id: u64) {
         let Some(call) = self.pods[pod].calls.get_mut(&id).filter(|call| call.at_vendor) else { return };
         call.at_vendor = false;
+        self.vendor.at_work -= u32::from(call.mishap.is_none());
         let limit = call.limit;
         self.checker.limits[limit].note_end(&call.name);
         self.pods[pod].bulkheads[limit].in_flight -= 1;
@@ -281,7 +284,14 @@ impl World {
         let pod = &mut self.pods[pod];
         if pod.calls.get(&id).is_some_and(|call| call.cancelled == cancelled) {
             let call = pod.calls.remove(&id).unwrap();
-            call.source.release(call.tickets, &pod.clock.read(self.now));
+            let now = pod.clock.read(self.now);
+            if let Some(mishap) = call.mishap {
+                call.source.record(now, call.tickets.began(), mishap);
+                if matches!(mishap, Mishap::PushedBack(wait) if !wait.is_zero()) {
+                    self.vendor.wait_heard_at = Some(self.now);
+                }
+            }
+            call.source.release(call.tickets, &now);
         }
     }
 
@@ -293,6 +303,8 @@ impl World {
     fn begin_call(&mut self, pod: usize, offer: Offer, source: Source, tickets: Tickets) {
         self.note_fate(pod, &offer, true);
         let Offer { limit, name, duration, .. } = offer;
+        let mishap = self.vendor.answer(self.now, pod, &name.key, &mut self.random);
+        let duration = mishap.map_or(duration, |_| self.vendor.answer_time);
         let observed = source.pool().unwrap().group.observing.running_calls() > 0;
         self.note_many("call let through by observe", observed.into());
         let is_unleased = source.check(self.pods[pod].clock.read(self.now)).is_err();
@@ -318,6 +330,7 @@ impl World {
             name: name.clone(),
             source,
             tickets,
+            mishap,
             at_vendor: true,
             frozen: false,
             cancelled: false,
@@ -354,6 +367,7 @@ impl World {
             Err(refusal) => refusal,
         };
         self.note_fate(pod, &offer, false);
+        self.note_many("call refused for a pause", (refusal == Refusal::Paused).into());
         trace!(self, "pod {pod} refuses a call on limit {} as {:?}: {refusal:?}", offer.limit, offer.name);
         let outcomes = &mut self.pods[pod].bulkheads[offer.limit].outcomes;
         *outcomes.refused.entry(refusal).or_default() += 1;

@@ -36,6 +36,8 @@ pub struct Config {
     pub class_parts: Vec<(String, f64)>,
     /// 0 for calls that name none.
     pub keys: usize,
+    /// The pods speak to the leader as those of the first release do.
+    pub has_old_agents: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +80,7 @@ impl Config {
             callers: Callers::All(Wait::Borrow),
             class_parts: vec![(String::new(), 1.0)],
             keys: 0,
+            has_old_agents: false,
         }
     }
 
@@ -137,6 +140,7 @@ impl Config {
             },
             class_parts: vec![(String::new(), 1.0)],
             keys: 0,
+            has_old_agents: false,
         };
         if random.u32(..4) == 0 {
             config.add_classes(random);
@@ -165,15 +169,15 @@ impl Config {
 }
 
 /// On a log scale.
-fn between(random: &mut Rng, least: f64, most: f64) -> f64 {
+pub(super) fn between(random: &mut Rng, least: f64, most: f64) -> f64 {
     least * (most / least).powf(random.f64())
 }
 
-fn whole(random: &mut Rng, least: u32, most: u32) -> u32 {
+pub(super) fn whole(random: &mut Rng, least: u32, most: u32) -> u32 {
     (between(random, least.into(), f64::from(most) + 1.0) as u32).min(most)
 }
 
-fn seconds(random: &mut Rng, least: f64, most: f64) -> Duration {
+pub(super) fn seconds(random: &mut Rng, least: f64, most: f64) -> Duration {
     Duration::from_secs_f64(between(random, least, most))
 }
 

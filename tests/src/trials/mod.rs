@@ -6,10 +6,12 @@ mod calls;
 mod cases;
 mod central;
 mod config;
+pub mod pushback;
 mod simulated;
 mod verdict;
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     sync::{
         Mutex,
@@ -43,19 +45,25 @@ pub struct Run {
 
 /// In order of seed.
 pub fn run_many(seeds: Range<u64>, threads: usize) -> Vec<(Config, Verdict)> {
-    let (next, all) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
+    for_each_seed(seeds, threads, |seed| {
+        let config = Config::draw(seed);
+        let verdict = judge(&config);
+        (config, verdict)
+    })
+}
+
+/// The results are in order of seed.
+pub fn for_each_seed<T: Send>(seeds: Range<u64>, threads: usize, run: impl Fn(u64) -> T + Sync) -> Vec<T> {
+    let (next, all) = (AtomicU64::new(seeds.start), Mutex::new(BTreeMap::new()));
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|it| seeds.contains(it))
         {
-            let config = Config::draw(seed);
-            let verdict = judge(&config);
-            all.lock().unwrap().push((config, verdict));
+            let result = run(seed);
+            all.lock().unwrap().insert(seed, result);
         }
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
-    let mut all = all.into_inner().unwrap();
-    all.sort_by_key(|(config, _)| config.seed);
-    all
+    all.into_inner().unwrap().into_values().collect()
 }
 
 /// The longest run that is made decides.

@@ -14,6 +14,7 @@ pub fn simulate(config: &Config, calls: &[Call], workers: &[Workers], span: Dura
     for &round_trip in &config.round_trips {
         let pod = world.add_pod();
         world.pods[pod].round_trip = round_trip;
+        world.pods[pod].capabilities.take_if(|_| config.has_old_agents);
     }
     world.run_for(secs(2));
     world.tally.clear();

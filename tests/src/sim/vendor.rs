@@ -1,0 +1,62 @@
+//! What the vendor answers. By default it takes every call.
+
+use std::{sync::Arc, time::Duration};
+
+use fastrand::Rng;
+use fleetcap_agent::pool::Mishap;
+use fleetcap_proto::Moment;
+
+#[derive(Clone, Default)]
+pub struct Vendor {
+    /// It turns away a call that finds so many at work.
+    pub real_cap: Option<u32>,
+    /// And this part of all calls, whatever its load.
+    pub flakiness: f64,
+    /// And the next so many, of one key if that is given, with this wait.
+    pub waits: (u32, Option<Arc<str>>, Duration),
+    /// How long it takes to turn a call away.
+    pub answer_time: Duration,
+    /// A call that it has no room for gets no answer in that time, in place of a refusal.
+    pub is_silent: bool,
+
+    pub at_work: u32,
+    pub taken: u64,
+    pub turned_away: u64,
+    /// When each call came, with its pod and its key, if that is wanted.
+    pub arrivals: Option<Vec<(Moment, usize, Arc<str>)>>,
+    /// When a pod last heard of a wait.
+    pub wait_heard_at: Option<Moment>,
+}
+
+impl Vendor {
+    /// `None` if it takes the call.
+    pub(super) fn answer(
+        &mut self,
+        now: Moment,
+        pod: usize,
+        key: &Arc<str>,
+        random: &mut Rng,
+    ) -> Option<Mishap> {
+        if let Some(arrivals) = &mut self.arrivals {
+            arrivals.push((now, pod, key.clone()));
+        }
+        let is_full = self.real_cap.is_some_and(|cap| self.at_work >= cap);
+        let mishap = match &mut self.waits {
+            (left @ 1.., only, wait) if only.as_ref().is_none_or(|only| only == key) => {
+                *left -= 1;
+                Mishap::PushedBack(*wait)
+            }
+            _ if is_full && self.is_silent => Mishap::TimedOut { is_signal: true, is_abandoned: true },
+            _ if is_full || (self.flakiness > 0.0 && random.f64() < self.flakiness) => {
+                Mishap::PushedBack(Duration::ZERO)
+            }
+            _ => {
+                self.at_work += 1;
+                self.taken += 1;
+                return None;
+            }
+        };
+        self.turned_away += 1;
+        Some(mishap)
+    }
+}
