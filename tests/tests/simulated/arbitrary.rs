@@ -31,7 +31,7 @@ fn number() -> impl Strategy<Value = u64> + Clone {
 
 fn to_leader() -> impl Strategy<Value = ToLeader> {
     let amount = prop_oneof![0.0..50.0f32, prop::num::f32::ANY];
-    (0..14, 0..14u64, number(), number(), any::<bool>(), amount).prop_map(
+    (0..16, 0..14u64, number(), number(), any::<bool>(), amount).prop_map(
         |(kind, lease_id, a, b, flag, amount)| {
             let (permits, slot) = (a as u32, if b > 4 { b } else { 0 });
             let (class, key) = (
@@ -49,6 +49,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         holdings,
                         capabilities: flag.then_some(a),
                         sends_claims: a % 2 == 0,
+                        program: String::new(),
                     })
                 }
                 1 | 2 => ToLeader::Open(Open { limit: if a == 0 { "?" } else { "vendor" }.into() }),
@@ -69,6 +70,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         hold_seconds,
                         leaving: b == 4,
                         listening: b as u32,
+                        wait_ms: permits,
                         class,
                         key,
                     })
@@ -95,13 +97,34 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                 }),
                 11 => ToLeader::CloseSlot(CloseSlot { lease_id, slot }),
                 12 => {
-                    let calls = Calls { admitted: permits, refused: permits, would_refuse: permits };
+                    let calls = Calls {
+                        admitted: permits,
+                        refused: permits,
+                        would_refuse: permits,
+                        ok: permits,
+                        pushed_back: permits,
+                        failed: permits,
+                        timed_out: permits,
+                        abandoned: permits,
+                        unanswered: permits,
+                        waited_us: a,
+                        signals: b as u32,
+                    };
                     ToLeader::Traffic(Traffic {
                         lease_id,
                         calls: [(class, calls)].into(),
                         holds: [(b as u32, permits)].into(),
                     })
                 }
+                13 | 14 => ToLeader::Pushback(Pushback {
+                    lease_id,
+                    pauses: vec![
+                        Pause { key: flag.then_some(key), left_ms: permits, age_ms: b as u32 };
+                        b as usize % 3
+                    ],
+                    signals: vec![Signal { age_us: a, ok_before: b as u32 }; b as usize % 70],
+                    soft_target: flag.then_some(permits),
+                }),
                 _ => ToLeader::Close(Close { lease_id }),
             }
         },
@@ -109,7 +132,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
 }
 
 fn to_agent() -> impl Strategy<Value = ToAgent> {
-    (0..12, 0..3u64, number(), number(), any::<bool>()).prop_map(|(kind, lease_id, a, b, flag)| {
+    (0..13, 0..3u64, number(), number(), any::<bool>()).prop_map(|(kind, lease_id, a, b, flag)| {
         let (limit, permits, keep_idle) = ("vendor".to_owned(), a as u32, flag.then_some(b as u32));
         let reuse = (a % 2 == 1).then_some(b as u32);
         let (lease_ttl_ms, grace_ms) = (permits.saturating_mul(500), b as u32);
@@ -122,6 +145,10 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
             deleted: b == 5,
             observe: b == 4,
             has_unheard: b == 2,
+            max_pause_ms: permits,
+            pause_by_key: b == 3,
+            adapt: flag,
+            soft_target: reuse,
         };
         match kind {
             0 => ToAgent::Hello(Hello {
@@ -162,6 +189,11 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
                 refused: reuse,
                 cap: b as i32,
             }),
+            11 => ToAgent::Paused(Paused {
+                lease_id,
+                pauses: vec![Pause { key: reuse.map(|_| String::new()), left_ms: permits, age_ms: 0 }],
+                resume: flag,
+            }),
             _ => ToAgent::Advice(Advice { lease_id, slot: 0, keep_idle, reuse }),
         }
     })
@@ -173,6 +205,8 @@ proptest! {
     #[test]
     fn a_senseless_agent_takes_nothing_from_an_honest_one(steps in vec((0..2usize, to_leader(), 0..30u64), 0..120)) {
         let mut world = fleet(10, &[0.0]);
+        let on_pushback = (steps.len() % 2 == 0).then_some(fleetcap_proto::words::OnPushback::Adapt);
+        world.set(0, fleetcap_control_plane::state::Patch { on_pushback, ..Default::default() });
         world.offer(0, 0, 4, secs(100), fleetcap_tests::sim::Wait::Borrow);
         world.run_for(millis(100));
         let leader = world.leader().unwrap();
@@ -190,7 +224,8 @@ proptest! {
             });
             if let ToLeader::Report(Report { lease_id, .. }) | ToLeader::Borrow(Borrow { lease_id, .. })
             | ToLeader::Return(Return { lease_id, .. }) | ToLeader::Close(Close { lease_id })
-            | ToLeader::CloseSlot(CloseSlot { lease_id, .. }) | ToLeader::Traffic(Traffic { lease_id, .. }) = &mut message
+            | ToLeader::CloseSlot(CloseSlot { lease_id, .. }) | ToLeader::Traffic(Traffic { lease_id, .. })
+            | ToLeader::Pushback(Pushback { lease_id, .. }) = &mut message
                 && *lease_id > 3
             {
                 *lease_id = *own_lease;
@@ -212,7 +247,7 @@ proptest! {
     #[test]
     fn an_agent_never_admits_more_than_it_was_granted(steps in vec((to_agent(), 0..400u64, 0..3), 0..150)) {
         let (mut now, pool) = (Moment(1), PoolGroup::new("vendor", |_| true).pool(&SlotName::default()));
-        let mut agent = Agent::new(now, Config { pod: String::new(), cancel_linger: millis(100), seed: 1 });
+        let mut agent = Agent::new(now, Config { pod: String::new(), program: String::new(), cancel_linger: millis(100), seed: 1 });
         agent.add_limit(now, "vendor".parse().unwrap(), pool.group.clone());
         let (mut granted, mut calls) = (0, Vec::new());
         for (message, pause, callers) in steps {

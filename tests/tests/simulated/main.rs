@@ -1,15 +1,18 @@
 //! Tests in simulated time, which is where timings are asserted.
 
 mod access;
+mod adapting;
 mod arbitrary;
 mod classes;
 mod dead_pods;
+mod diagnosis;
 mod failover;
 mod keys;
 mod membership;
 mod observing;
 mod operating;
 mod outage_cap;
+mod pauses;
 mod picture;
 mod pooling;
 mod rules_for_agents;

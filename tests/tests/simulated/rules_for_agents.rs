@@ -30,7 +30,10 @@ impl Script {
     fn new() -> Self {
         let (now, pool) =
             (Moment::ZERO + secs(100), PoolGroup::new("vendor", |_| true).pool(&SlotName::default()));
-        let mut agent = Agent::new(now, Config { pod: "pod".into(), cancel_linger: millis(100), seed: 1 });
+        let mut agent = Agent::new(
+            now,
+            Config { pod: "pod".into(), program: String::new(), cancel_linger: millis(100), seed: 1 },
+        );
         agent.add_limit(now, "vendor".parse().unwrap(), pool.group.clone());
         let mut script = Self { agent, pool, now };
         script.pass(Duration::ZERO);

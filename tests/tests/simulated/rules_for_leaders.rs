@@ -24,6 +24,7 @@ fn attach_message(term: u64, epoch: u64, held: Option<(u64, u32)>) -> ToLeader {
     let holdings =
         held.map(|(lease_id, permits)| Holding { lease_id, slot: 0, permits }).into_iter().collect();
     ToLeader::Attach(Attach {
+        program: String::new(),
         sends_claims: false,
         agent_id: 1,
         pod: "scripted".into(),

@@ -227,6 +227,22 @@ fn pods_fetch_and_queue_over_streams_that_carry_no_claims() {
     }
 }
 
+/// The bounds are what the first release refused of the same calls on real nodes, by `lab releases --only-try`.
+#[test]
+fn callers_that_only_try_are_refused_about_as_often_as_under_the_first_release_with_either_agent() {
+    for (seed, released, margin) in
+        [(600_009, 28.4, 1.0), (600_021, 53.9, 0.0), (600_056, 50.2, 1.0), (600_094, 44.8, 3.0)]
+    {
+        for has_old_agents in [false, true] {
+            let mut config =
+                Config { callers: Callers::All(Wait::Try), has_old_agents, ..Config::draw(seed) };
+            config.settings.fairness = Fairness::Pods;
+            let refused = judge_over(&config, secs(60)).ours.refused;
+            assert!(refused <= released + margin, "{config}, old agents: {has_old_agents}: {refused}%");
+        }
+    }
+}
+
 #[test]
 fn pods_that_call_without_a_pause_take_turns_when_they_outnumber_the_permits() {
     for (wait, length) in [Wait::Borrow, Wait::Try].into_iter().flat_map(|it| [(it, 20), (it, 2_000)]) {
