@@ -11,6 +11,7 @@ mod keys;
 mod limiters;
 mod policy;
 mod proxies;
+mod pushback;
 mod reactions;
 mod real_trials;
 mod releases;
@@ -55,6 +56,8 @@ enum Lab {
     Compare(compare::Args),
     /// Run random configurations in the simulator, each against a central semaphore
     Trials(trials::Args),
+    /// Run random configurations in the simulator, each against a vendor that pushes back
+    PushbackTrials(trials::Args),
     /// Run random configurations on real nodes, each beside Redis
     RealTrials(real_trials::Args),
     /// Run random configurations on real nodes, each beside the first release
@@ -71,6 +74,8 @@ enum Lab {
         #[arg(long)]
         only: Option<String>,
     },
+    /// Measure pauses and the soft target on real nodes
+    Pushback(pushback::Args),
     /// Time a joining pod, a leaving pod and a sudden burst
     Reactions,
     /// Measure the leader under thousands of agents, and through a pause, a handover and a kill
@@ -101,7 +106,12 @@ enum Lab {
     /// Time how far the dashboard is behind, and what twenty of them cost renewals
     Dashboard,
     /// Take screenshots of the dashboard in each of its states
-    Screenshots { dir: PathBuf },
+    Screenshots {
+        dir: PathBuf,
+        /// Of each incident, in place of the usual states
+        #[arg(long)]
+        incidents: bool,
+    },
     /// Run the pooling workloads in the simulator
     Policy,
     /// Write to a data directory until killed, for the storage tests
@@ -130,10 +140,12 @@ fn main() -> ExitCode {
         Lab::Soak => runtime.block_on(storage::soak()),
         Lab::Compare(args) => runtime.block_on(compare::run(args)),
         Lab::Trials(args) => return trials::run(&args),
+        Lab::PushbackTrials(args) => return trials::run_pushback(&args),
         Lab::RealTrials(args) => return runtime.block_on(real_trials::run_beside_redis(args)),
         Lab::Releases(args) => return runtime.block_on(releases::run(args)),
         Lab::SdkReplay => sdk_replay::main(),
         Lab::Cases { duration, only } => return runtime.block_on(real_trials::run_cases(duration, only)),
+        Lab::Pushback(args) => runtime.block_on(pushback::run(args)),
         Lab::Reactions => runtime.block_on(reactions::run()),
         Lab::Scale(args) => runtime.block_on(scale::run(args)),
         Lab::Watchers(args) => runtime.block_on(scale::watch(args)),
@@ -143,7 +155,8 @@ fn main() -> ExitCode {
         Lab::Proxies { program } => runtime.block_on(proxies::run(&program)),
         Lab::Turnover { seed } => runtime.block_on(turnover::run(&program(), seed)),
         Lab::Dashboard => runtime.block_on(dashboard::measure()),
-        Lab::Screenshots { dir } => runtime.block_on(screenshots::take(&dir)),
+        Lab::Screenshots { dir, incidents: false } => runtime.block_on(screenshots::take(&dir)),
+        Lab::Screenshots { dir, incidents: true } => runtime.block_on(screenshots::take_incidents(&dir)),
         Lab::Policy => policy::run(),
         Lab::WriteLog { dir, seed } => storage::write_log(&dir, seed),
     }

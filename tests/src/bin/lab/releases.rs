@@ -25,6 +25,7 @@ const EXTRA_REFUSED_POINTS: f64 = 1.0;
 const LONGER: u32 = 4;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     #[command(flatten)]
     trials: real_trials::Args,

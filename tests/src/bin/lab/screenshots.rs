@@ -2,7 +2,11 @@
 
 use std::{path::Path, time::Duration};
 
-use fleetcap_tests::real::{browser::Browser, *};
+use fleetcap_tests::real::{
+    browser::Browser,
+    incidents::{DIAGNOSES, Incidents},
+    *,
+};
 use tokio::time::sleep;
 
 use crate::program;
@@ -61,4 +65,32 @@ pub async fn take(dir: &Path) {
     }
     pause(5).await;
     shoot("500-pods", [1100, 1500]).await;
+}
+
+pub async fn take_incidents(dir: &Path) {
+    let (mut fleet, browser) = (Fleet::start(program(), 3).await, Browser::start().await);
+    let leader = fleet.cluster.leader().await.unwrap();
+    let page = format!("http://{}/", fleet.cluster.nodes[leader].http);
+    let shoot = async |name: &str| {
+        sleep(Duration::from_secs(2)).await;
+        for (screen, size, scheme) in [("desktop", [1100, 820], "light"), ("phone", [375, 1000], "dark")] {
+            browser.emulate(size, scheme).await;
+            browser.screenshot(&dir.join(format!("{name}-{screen}.png"))).await;
+        }
+    };
+    let _incidents = Incidents::stage(&fleet).await;
+    sleep(Duration::from_secs(12)).await;
+    for (name, ..) in DIAGNOSES {
+        browser.open(&format!("{page}#{name}")).await;
+        shoot(name).await;
+    }
+    fleet.cluster.nodes[(leader + 1) % 3].kill().await;
+    browser.open(&page).await;
+    sleep(Duration::from_secs(4)).await;
+    shoot("overview").await;
+    for command in [&["limit", "list"][..], &["limit", "get", "pushing"], &["limit", "advise", "slower"]] {
+        print!("{}", String::from_utf8_lossy(&fleet.cli(command).await.stdout));
+    }
+    fleet.cluster.nodes[leader].kill().await;
+    shoot("lost").await;
 }

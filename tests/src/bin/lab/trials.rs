@@ -1,8 +1,8 @@
-//! Random configurations in the simulator, each against a central semaphore.
+//! Random configurations in the simulator, each against a central semaphore or a vendor that pushes back.
 
 use std::{num::NonZero, process::ExitCode};
 
-use fleetcap_tests::trials::{Config, Measure, Verdict, run_many};
+use fleetcap_tests::trials::{Config, Measure, Verdict, for_each_seed, pushback, run_many};
 
 const WORST_SHOWN: usize = 10;
 const PARTS: [f64; 6] = [0.0, 0.1, 0.5, 0.9, 0.99, 1.0];
@@ -17,8 +17,41 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> ExitCode {
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-    report(run_many(args.first..args.first + args.configurations, threads))
+    report(run_many(args.first..args.first + args.configurations, threads()))
+}
+
+pub fn run_pushback(args: &Args) -> ExitCode {
+    let all = for_each_seed(args.first..args.first + args.configurations, threads(), |seed| {
+        let config = pushback::Config::draw(seed);
+        (config.judge(), config)
+    });
+    type Read = fn(&pushback::Figures) -> f64;
+    let measures: [(&str, Read); 4] = [
+        ("Turned away, %", |it| it.turned_away),
+        ("Real cap used, %", |it| it.used),
+        ("Recovery, s", |it| it.recovery.as_secs_f64()),
+        ("Lowest target, %", |it| it.lowest_target),
+    ];
+    println!("| | Least | p10 | Median | p90 | p99 | Most |\n|{}", "---|".repeat(7));
+    for (name, read) in measures {
+        println!("| {name} | {} |", spread(all.iter().map(|(figures, _)| read(figures)).collect()));
+    }
+    let missed: Vec<_> = all.iter().filter(|(figures, _)| !figures.meet_targets()).collect();
+    missed.iter().for_each(|(figures, config)| println!("\n{config}\n  {figures}"));
+    println!("\n{} of {} configurations missed a target", missed.len(), all.len());
+    ExitCode::from(u8::from(!missed.is_empty()))
+}
+
+fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// As the cells of a table. There must be some values.
+fn spread(mut values: Vec<f64>) -> String {
+    values.sort_by(f64::total_cmp);
+    PARTS
+        .map(|part| format!("{:.2}", values[((values.len() - 1) as f64 * part).round() as usize]))
+        .join(" | ")
 }
 
 /// Prints how much of each target's margin was used, and the worst configurations.
@@ -30,12 +63,11 @@ pub fn report(mut all: Vec<(Config, Verdict)>) -> ExitCode {
     for measure in Measure::ALL {
         let of_measure =
             all.iter().flat_map(|(_, verdict)| &verdict.margins).filter(|(it, _)| *it == measure);
-        let mut margins: Vec<_> = of_measure.map(|(_, margin)| *margin).collect();
-        margins.sort_by(f64::total_cmp);
-        let Some(last) = margins.len().checked_sub(1) else { continue };
-        let cells = PARTS.map(|part| format!("{:.2}", margins[(last as f64 * part).round() as usize]));
+        let margins: Vec<_> = of_measure.map(|(_, margin)| *margin).collect();
         let missed = margins.iter().filter(|margin| **margin > 1.0).count();
-        println!("| {measure:?} | {} | {} | {missed} |", margins.len(), cells.join(" | "));
+        if !margins.is_empty() {
+            println!("| {measure:?} | {} | {} | {missed} |", margins.len(), spread(margins));
+        }
     }
     all.sort_by(|a, b| b.1.worst().1.total_cmp(&a.1.worst().1));
     all.iter().take(WORST_SHOWN).for_each(|(config, verdict)| println!("\n{config}\n{verdict}"));
