@@ -2,6 +2,8 @@
 
 pub mod browser;
 pub mod chaos;
+pub mod incidents;
+pub mod moody;
 pub mod pki;
 pub mod pod;
 mod processes;

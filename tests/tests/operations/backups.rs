@@ -108,9 +108,6 @@ async fn every_released_data_directory_and_backup_opens_whole() {
         }
         assert_eq!(cli(&fleet, "lease list").await.unwrap().contains("old-pod"), !from_backup);
         let has_capabilities = !format.ends_with("format-1") && !from_backup;
-        assert_eq!(
-            cli(&fleet, "limit list").await.unwrap().contains("outdated pods: limited-pod"),
-            has_capabilities
-        );
+        assert_eq!(cli(&fleet, "limit list").await.unwrap().contains("limited-pod"), has_capabilities);
     }
 }

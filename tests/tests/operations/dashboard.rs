@@ -8,8 +8,7 @@ use serde_json::json;
 use crate::{FLEETCAP, assert_says, cli};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>";
-const PERMITS_ADD_UP: &str =
-    "all('#permits b').length == 5 && all('#permits b').reduce((sum, count) => sum + Number(count), 0) == 50";
+const PERMITS_ADD_UP: &str = "all('#permits b:first-of-type').length == 4 && all('#permits b:first-of-type').reduce((sum, count) => sum + Number(count), 0) == 50";
 const TAB: &str = "\u{e004}";
 const ENTER: &str = "\u{e007}";
 
@@ -54,7 +53,7 @@ async fn the_page_follows_a_scale_out_a_dead_pod_and_a_leader_kill_and_shows_nam
     let limit = fleet.limit_when("the pod to be missed", |limit| limit.leases.iter().any(is_dead)).await;
     let held = limit.leases.iter().find(|lease| is_dead(lease)).unwrap().permits();
     assert!(held > 0);
-    browser.until(&format!("all('#permits li')[3].startsWith('{held} held for a silent pod, reclaimed within') && {PERMITS_ADD_UP}")).await;
+    browser.until(&format!("all('#permits li')[2].startsWith('{held} held for a silent pod, reclaimed within') && {PERMITS_ADD_UP}")).await;
     browser.until("all('#events td').includes('pod-10 expired') && all('.glyph').includes('✕')").await;
 
     browser.evaluate("new MutationObserver(() => { window.wasStale ||= all('#freshness')[0].startsWith('Stale') }).observe(document.body, { childList: true, subtree: true })").await;
@@ -70,6 +69,42 @@ async fn the_page_follows_a_scale_out_a_dead_pod_and_a_leader_kill_and_shows_nam
     browser.until("all('#freshness')[0] == 'Live'").await;
     browser.emulate([360, 700], "dark").await;
     assert_eq!(browser.evaluate("document.documentElement.scrollWidth <= 360").await, true);
+    assert_eq!(browser.errors().await, Vec::<String>::new());
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium, chromedriver and libfaketime"]
+async fn the_page_follows_a_correction_of_the_leaders_clock() {
+    let (mut fleet, browser) = (Fleet::start(FLEETCAP, 1).await, Browser::start().await);
+    fleet.set_cap(50).await;
+    let node = &mut fleet.cluster.nodes[0];
+    let error = node.log_file.with_file_name("clock");
+    std::fs::write(&error, "+0").unwrap();
+    node.kill().await;
+    let mut command = node.command();
+    command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1").env("FAKETIME_TIMESTAMP_FILE", &error);
+    command.env("FAKETIME_CACHE_DURATION", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    node.process = Some(Process::spawn(command.stderr(std::process::Stdio::null())).unwrap());
+    fleet.cluster.leader().await.unwrap();
+    let _pod = fleet.pod("pod-1", 30);
+    fleet.limit_when("the pod", |limit| limit.pods() == 1).await;
+    browser.open(&format!("http://{}/#vendor", fleet.cluster.nodes[0].http)).await;
+
+    let joined = fleet.limit().await.events.iter().find(|event| event.kind == "join").unwrap().time.unwrap();
+    for hours in [0, 3, -2] {
+        std::fs::write(error.with_extension("new"), format!("{hours:+}h")).unwrap();
+        std::fs::rename(error.with_extension("new"), &error).unwrap();
+        let shown =
+            "[...document.querySelectorAll('#events tr')].filter((row) => row.textContent.includes('join'))";
+        let near = format!(
+            "[-1, 0, 1].map((slip) => new Date(1000 * ({} + slip)).toLocaleTimeString(undefined, {{ timeZoneName: 'short' }}))",
+            joined.seconds + 3_600 * hours
+        );
+        browser
+            .until(&format!("{shown}.length == 1 && {near}.includes({shown}[0].cells[0].textContent)"))
+            .await;
+        browser.until("all('#freshness')[0] == 'Live' && all('.glyph').includes('▲')").await;
+    }
     assert_eq!(browser.errors().await, Vec::<String>::new());
 }
 

@@ -3,6 +3,7 @@
 mod applying;
 mod backups;
 mod dashboard;
+mod incidents;
 mod membership;
 mod roles;
 mod security;

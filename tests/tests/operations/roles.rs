@@ -19,6 +19,7 @@ const RPCS: &[(&str, &str)] = &[
     ("fleetcap.v1.LimitService/GetLimit", READERS),
     ("fleetcap.v1.LimitService/ListLimits", READERS),
     ("fleetcap.v1.LimitService/DeleteLimit", ADMINS),
+    ("fleetcap.v1.LimitService/ResumeLimit", ADMINS),
     ("fleetcap.v1.LimitService/ApplyLimits", ADMINS),
     ("fleetcap.v1.LimitService/ListHistory", READERS),
     ("fleetcap.v1.LimitService/AdviseLimit", READERS),
@@ -41,9 +42,17 @@ const ROUTES: &[&str] = &["/metrics", "/", "/dashboard/main.js", "/dashboard/sty
 
 /// Sends one message, whose first field is a name where it has one, so that the call gets as far as the leader.
 async fn call(channel: Channel, rpc: &str, relayed_for: Option<&str>) -> Code {
-    let named = ["SetLimit", "GetLimit", "DeleteLimit", "AdviseLimit", "RemoveMember", "TransferLeader"]
-        .iter()
-        .any(|it| rpc.ends_with(it));
+    let named = [
+        "SetLimit",
+        "GetLimit",
+        "DeleteLimit",
+        "ResumeLimit",
+        "AdviseLimit",
+        "RemoveMember",
+        "TransferLeader",
+    ]
+    .iter()
+    .any(|it| rpc.ends_with(it));
     let mut request = Request::new(tokio_stream::once(v1::GetLimitRequest {
         name: if named { "none".into() } else { String::new() },
     }));

@@ -33,6 +33,7 @@ impl RawAgent {
     async fn attach(node: &Node, holdings: Vec<Holding>) -> Self {
         let agent = Self::connect(node).await;
         let attach = Attach {
+            program: String::new(),
             sends_claims: false,
             agent_id: fastrand::u64(..),
             pod: "raw".into(),

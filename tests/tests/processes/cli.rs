@@ -94,7 +94,7 @@ async fn watch_draws_a_bar_for_each_pod_and_carries_on_after_a_failover() {
     fleet.set_cap(10).await;
     let _pods = [fleet.pod("a", 20), fleet.pod("b", 20)];
     until_line(&mut lines, |line| words(line).starts_with(&["b", "██████████", "5", "5"])).await;
-    for start in ["Saturated: demand is", "Permits: 10 in use, 0 idle, 0 being recalled, 0 silent, 0 free"] {
+    for start in ["Saturated: demand is", "Permits: 10 in use, 0 idle, 0 silent, 0 free"] {
         until_line(&mut lines, |line| line.starts_with(start)).await;
     }
     until_line(&mut lines, |line| line.ends_with(" joined")).await;

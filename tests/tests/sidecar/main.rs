@@ -5,6 +5,7 @@ mod jobs;
 mod life_cycle;
 mod links;
 mod permits;
+mod pushback;
 mod run;
 mod servers;
 mod settings;

@@ -79,6 +79,10 @@ async fn a_mistake_names_the_file_the_line_and_the_key() {
         (format!("{route}    queue_limit: -1\n"), ["agent.yaml:4: routes[0].queue_limit:", "\"-1\""]),
         (format!("{route}    limit: w\n"), ["agent.yaml:4:", "limit"]),
         (format!("{route}    class: [a]\n"), ["agent.yaml:4:", "class"]),
+        (
+            format!("{route}    pushback_statuses: [429, 5xx]\n"),
+            ["agent.yaml:4: routes[0].pushback_statuses:", "\"5xx\""],
+        ),
         (format!("{route}drain: soon\n"), ["agent.yaml:4: drain:", "soon"]),
         (
             format!("{route}  - {{limit: w, permits: true}}\n"),
