@@ -34,14 +34,12 @@ impl Bulkhead {
 
     /// Takes a permit that this pod already has. It never waits, but a miss asks the leader for one, so that a
     /// later try may succeed.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self) -> Result<Permit, Refusal> {
-        // Were the slow path to build the permit, the fast one would have to build it in memory too.
-        let tickets = match self.take_idle() {
-            Some(tickets) => tickets,
-            None => self.try_slowly()?,
-        };
-        Ok(self.permit(tickets))
+        match self.take_idle() {
+            Some(tickets) => Ok(self.permit(tickets)),
+            None => self.try_slowly(),
+        }
     }
 
     /// Takes a local permit, or else borrows one, or else waits in the queue if there is one.
@@ -98,7 +96,7 @@ impl Bulkhead {
     }
 
     /// The usual case: no deadline, and an idle permit.
-    #[inline]
+    #[inline(always)]
     fn take_idle(&self) -> Option<Tickets> {
         if self.deadline.is_some() {
             return None;
@@ -111,7 +109,7 @@ impl Bulkhead {
     }
 
     #[cold]
-    fn try_slowly(&self) -> Result<Tickets, Refusal> {
+    fn try_slowly(&self) -> Result<Permit, Refusal> {
         let now = SystemClock.now();
         let outcome = if now >= self.give_up_at(now) {
             Err(pool::Refusal::Deadline)
@@ -119,7 +117,7 @@ impl Bulkhead {
             self.state.source.try_acquire(now)
         };
         let refuse = |refusal| self.refuse_at(refusal, self.state.source.cap_met_by_try(now));
-        Ok(self.note_wait(outcome.map_err(refuse)?, now))
+        Ok(self.permit(self.note_wait(outcome.map_err(refuse)?, now)))
     }
 
     /// The last moment at which a call would have enough of its deadline left.
@@ -134,7 +132,7 @@ impl Bulkhead {
         tickets
     }
 
-    #[inline]
+    #[inline(always)]
     fn permit(&self, tickets: Tickets) -> Permit {
         Permit::new(self.state.for_permit(), tickets)
     }

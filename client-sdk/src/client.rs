@@ -161,6 +161,7 @@ impl Client {
             return used.limit.clone();
         }
         let state = |source, label| HandleState {
+            family: 0,
             limit: name.into(),
             source,
             metrics: shared.metrics.for_class(label, ""),

@@ -5,7 +5,7 @@ use std::{
     ops::Deref,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -29,6 +29,8 @@ thread_local! {
 #[derive(Clone)]
 #[repr(align(64))]
 pub struct HandleState {
+    /// The same in each copy of a [`SharedState`], and in no other state.
+    pub family: u64,
     pub limit: Arc<str>,
     pub source: Source,
     pub metrics: Arc<ClassMetrics>,
@@ -38,7 +40,10 @@ pub struct HandleState {
 /// Copies of one state. Each permit holds a reference, and a count that all threads shared would cost more than
 /// the pool's own word does. Their number is a power of two.
 #[derive(Clone)]
-pub struct SharedState(Arc<[Arc<HandleState>]>);
+pub struct SharedState {
+    family: u64,
+    copies: Arc<[Arc<HandleState>]>,
+}
 
 impl HandleState {
     /// Empty unless the handle has a class on a leased limit.
@@ -67,38 +72,43 @@ impl HandleState {
 
 impl SharedState {
     pub fn new(state: &HandleState) -> Self {
-        Self((0..COPIES).map(|_| Arc::new(state.clone())).collect())
+        let family = new_family();
+        Self {
+            family,
+            copies: (0..COPIES).map(|_| Arc::new(HandleState { family, ..state.clone() })).collect(),
+        }
     }
 
     /// For a handle that may serve only one call.
     pub fn single(state: HandleState) -> Self {
-        Self([Arc::new(state)].into())
+        let family = new_family();
+        Self { family, copies: [Arc::new(HandleState { family, ..state })].into() }
     }
 
     /// A reference for a permit to hold, and to [`pass_on`] when it is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn for_permit(&self) -> Arc<HandleState> {
-        match LEFT_OVER.try_with(Cell::take) {
-            Ok(Some(state)) if Arc::ptr_eq(&state, self.for_this_thread()) => state,
-            other => self.anew(other.ok().flatten()),
+        match LEFT_OVER.try_with(Cell::take).unwrap_or(None) {
+            Some(state) if state.family == self.family => state,
+            other => self.for_this_thread(other),
         }
     }
 
     #[inline(never)]
-    fn anew(&self, _of_another_handle: Option<Arc<HandleState>>) -> Arc<HandleState> {
-        self.for_this_thread().clone()
-    }
-
-    #[inline]
-    fn for_this_thread(&self) -> &Arc<HandleState> {
+    fn for_this_thread(&self, _of_another_handle: Option<Arc<HandleState>>) -> Arc<HandleState> {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static COPY: usize = THREADS.fetch_add(1, Relaxed));
         // A thread that is being torn down has none.
-        &self.0[COPY.try_with(|copy| *copy).unwrap_or(0) & (self.0.len() - 1)]
+        self.copies[COPY.try_with(|copy| *copy).unwrap_or(0) & (self.copies.len() - 1)].clone()
     }
 }
 
-#[inline]
+fn new_family() -> u64 {
+    static FAMILIES: AtomicU64 = AtomicU64::new(0);
+    FAMILIES.fetch_add(1, Relaxed)
+}
+
+#[inline(never)]
 pub fn pass_on(state: Arc<HandleState>) {
     let _ = LEFT_OVER.try_with(|left_over| left_over.replace(Some(state)));
 }
@@ -108,6 +118,6 @@ impl Deref for SharedState {
 
     #[inline]
     fn deref(&self) -> &HandleState {
-        &self.0[0]
+        &self.copies[0]
     }
 }

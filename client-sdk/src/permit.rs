@@ -2,9 +2,10 @@
 
 use std::{
     fmt,
+    mem::ManuallyDrop,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -27,9 +28,10 @@ use crate::{
 /// [`Bulkhead::run`](crate::Bulkhead::run) does that for you.
 #[must_use = "the permit is given back when it is dropped"]
 pub struct Permit {
-    /// Taken when it is dropped.
-    held: Option<(Arc<HandleState>, Tickets)>,
-    has_outcome: AtomicBool,
+    /// Taken when it is dropped. Code to drop it otherwise would be too large to inline.
+    held: ManuallyDrop<Option<(Arc<HandleState>, Tickets)>>,
+    /// Those recorded so far. A whole word, like the fields of the tickets.
+    outcomes: AtomicUsize,
 }
 
 /// Tells when a permit is lost, without holding it.
@@ -38,7 +40,7 @@ pub(crate) struct LossWatch(Arc<HandleState>, CallId);
 impl Permit {
     #[inline]
     pub(crate) fn new(state: Arc<HandleState>, tickets: Tickets) -> Self {
-        Self { held: Some((state, tickets)), has_outcome: AtomicBool::new(false) }
+        Self { held: ManuallyDrop::new(Some((state, tickets))), outcomes: AtomicUsize::new(0) }
     }
 
     pub(crate) fn state(&self) -> &Arc<HandleState> {
@@ -74,7 +76,7 @@ impl Permit {
 
     pub(crate) fn record_mishap(&self, mishap: Option<Mishap>) {
         let (state, tickets) = self.held();
-        if let (false, Some(mishap)) = (self.has_outcome.swap(true, Relaxed), mishap) {
+        if let (0, Some(mishap)) = (self.outcomes.fetch_add(1, Relaxed), mishap) {
             state.record(tickets.began(), mishap);
         }
     }
@@ -131,6 +133,7 @@ impl LossWatch {
 }
 
 impl Drop for Permit {
+    /// Small enough to be inlined, so that a permit can stay in registers.
     #[inline]
     fn drop(&mut self) {
         if let Some((state, tickets)) = self.held.take() {

@@ -6,7 +6,7 @@ use fleetcap_proto::{Moment, v1::Cap};
 
 use crate::{
     clock::Clock,
-    pool::{CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, Ticket, Waits},
+    pool::{Basis, CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, Start, Ticket, Waits},
 };
 
 #[derive(Clone)]
@@ -22,6 +22,8 @@ pub enum Source {
 }
 
 /// All that one call holds. [`Source::release`] uses it up.
+///
+/// Each field is whole words. A copy of narrower ones stalls the processor, for as long as all the rest of an acquire takes.
 #[derive(Debug)]
 #[must_use = "its permits are held until it is released"]
 pub struct Tickets {
@@ -32,7 +34,7 @@ pub struct Tickets {
 
 impl Source {
     /// The usual case: an idle permit, and no second cap. A miss has no effect.
-    #[inline]
+    #[inline(always)]
     pub fn take_idle(&self, clock: &impl Clock) -> Option<Tickets> {
         let permit = match self {
             Self::Leased { pool, local_cap: None } => pool.try_acquire(clock),
@@ -84,9 +86,39 @@ impl Source {
     /// Returns how long the call took, if it was timed.
     #[inline]
     pub fn release(&self, Tickets { permit, local }: Tickets, clock: &impl Clock) -> Option<Duration> {
+        let (basis, start) = permit.into_parts();
+        self.release_parts(basis, start, local, clock)
+    }
+
+    /// The parts travel in registers, and the whole would be copied. The usual case needs few others.
+    #[inline(never)]
+    fn release_parts(
+        &self,
+        basis: Basis,
+        start: Start,
+        local: Option<Held>,
+        clock: &impl Clock,
+    ) -> Option<Duration> {
+        match (self, basis, local) {
+            (Self::Leased { pool, .. }, Basis::Permit(held), None) if !start.is_timed() => {
+                pool.release_permit(held);
+                None
+            }
+            (_, basis, local) => self.release_any(basis, start, local, clock),
+        }
+    }
+
+    #[inline(never)]
+    fn release_any(
+        &self,
+        basis: Basis,
+        start: Start,
+        local: Option<Held>,
+        clock: &impl Clock,
+    ) -> Option<Duration> {
         let length = match self {
-            Self::Leased { pool, .. } => pool.release(permit, clock),
-            Self::Local(cap) => cap.release(permit, clock),
+            Self::Leased { pool, .. } => pool.release_parts(basis, start, clock),
+            Self::Local(cap) => cap.release_parts(basis, start, clock),
             Self::Invalid(_) => None,
         };
         // Second, so that whoever gets that room next finds the permit idle.

@@ -5,8 +5,8 @@ use std::{sync::atomic::Ordering::*, task::Waker, time::Duration};
 use fleetcap_proto::Moment;
 
 use super::{
-    LossSignal, Permits, Refusal, Semaphore, Ticket, Totals, Turn, Waiter, Waits, queue::Kind, stats::Stats,
-    ticket::Basis,
+    LossSignal, Permits, Refusal, Semaphore, Start, Ticket, Totals, Turn, Waiter, Waits, queue::Kind,
+    stats::Stats, ticket::Basis,
 };
 use crate::{clock::Clock, sync::AtomicU8};
 
@@ -43,7 +43,7 @@ impl LocalCap {
         Refusal::ALL.get(usize::from(self.refusing.load(Acquire))).map_or(Ok(()), |refusal| Err(*refusal))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, clock: &impl Clock) -> Result<Ticket, Refusal> {
         let generation = self.loss.generation();
         self.check()?;
@@ -52,12 +52,16 @@ impl LocalCap {
     }
 
     /// Returns how long the call took, if it was timed.
-    #[inline]
     pub fn release(&self, ticket: Ticket, clock: &impl Clock) -> Option<Duration> {
-        if let Basis::Permit(held) = ticket.basis {
+        self.release_parts(ticket.basis, ticket.start, clock)
+    }
+
+    #[inline]
+    pub(crate) fn release_parts(&self, basis: Basis, start: Start, clock: &impl Clock) -> Option<Duration> {
+        if let Basis::Permit(held) = basis {
             self.semaphore.release(held);
         }
-        ticket.start.is_timed.then(|| clock.now().since(ticket.start.at))
+        start.is_timed().then(|| clock.now().since(start.at()))
     }
 
     pub fn totals(&self) -> Totals {

@@ -7,11 +7,11 @@ use tokio::sync::{Notify, futures::Notified};
 
 use crate::{
     clock::Clock,
-    sync::{AtomicU32, AtomicU64, Mutex},
+    sync::{AtomicU64, Mutex},
 };
 
 pub struct LossSignal {
-    generation: AtomicU32,
+    generation: AtomicU64,
     lost_at: AtomicU64,
     raised: Notify,
     spared: Mutex<Spared>,
@@ -19,7 +19,7 @@ pub struct LossSignal {
 
 /// Rises each time that running calls are told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Generation(u32);
+pub struct Generation(u64);
 
 /// What tells a call from the others of its pool.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ struct Spared {
 impl LossSignal {
     pub(super) fn new() -> Self {
         Self {
-            generation: AtomicU32::new(0),
+            generation: AtomicU64::new(0),
             lost_at: AtomicU64::new(Moment::NEVER.0),
             raised: Notify::new(),
             spared: Mutex::new(Spared::default()),

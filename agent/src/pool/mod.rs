@@ -47,9 +47,11 @@ pub use queue::Waiting;
 pub use refusal::Refusal;
 pub(crate) use semaphore::Held;
 pub use semaphore::Semaphore;
+pub(crate) use stats::Start;
 use stats::Stats;
 pub use stats::{Totals, Usage};
-use ticket::{Basis, MIN_ANSWER_WAIT};
+pub(crate) use ticket::Basis;
+use ticket::MIN_ANSWER_WAIT;
 pub use ticket::{Permits, Ticket, Turn, Waiter, Waits};
 
 use crate::{
@@ -93,9 +95,9 @@ impl Pool {
     }
 
     /// Takes an idle permit: a deadline check and a compare-and-swap.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, clock: &impl Clock) -> Result<Ticket, Refusal> {
-        let guard = &self.group.guard;
+        let PoolGroup { guard, pauses, .. } = &*self.group;
         // Read first, so that a ticket taken while its lease is ending is born lost.
         let generation = guard.loss.generation();
         // The caller reads the clock itself: after a pause it may run before any timer does.
@@ -103,7 +105,7 @@ impl Pool {
         if !guard.admits_at(soon) {
             guard.check(clock.now())?;
         }
-        if self.group.pauses.may_apply(&self.pause_check) && self.paused_until(clock.now()).is_some() {
+        if pauses.may_apply(&self.pause_check) && self.paused_until(clock.now()).is_some() {
             return Err(Refusal::Paused);
         }
         let basis = Basis::Permit(self.semaphore.try_acquire().ok_or(Refusal::Full)?);
@@ -111,10 +113,14 @@ impl Pool {
     }
 
     /// Returns how long the call took, if it was timed.
-    #[inline]
     pub fn release(&self, ticket: Ticket, clock: &impl Clock) -> Option<Duration> {
-        self.end_call(ticket.basis);
-        ticket.start.is_timed.then(|| self.note_length(clock.now().since(ticket.start.at)))
+        self.release_parts(ticket.basis, ticket.start, clock)
+    }
+
+    #[inline]
+    pub(crate) fn release_parts(&self, basis: Basis, start: Start, clock: &impl Clock) -> Option<Duration> {
+        self.end_call(basis);
+        start.is_timed().then(|| self.note_length(clock.now().since(start.at())))
     }
 
     pub fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
@@ -271,7 +277,7 @@ impl Pool {
     }
 
     #[inline]
-    fn release_permit(&self, held: Held) {
+    pub(crate) fn release_permit(&self, held: Held) {
         let after = self.semaphore.release(held);
         let recalled = after.in_flight() >= after.allowed();
         if recalled || after.has_waiters() || after.idle() > self.hints.keep_idle() {

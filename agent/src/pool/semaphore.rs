@@ -2,7 +2,7 @@
 //!
 //! Acquire is a compare-and-swap, and release is one subtraction. Neither takes a lock unless someone is waiting.
 
-use std::{sync::atomic::Ordering::*, task::Waker};
+use std::{num::NonZeroU64, sync::atomic::Ordering::*, task::Waker};
 
 use fleetcap_proto::Moment;
 
@@ -18,6 +18,7 @@ use crate::sync::{AtomicU64, Mutex, MutexGuard};
 const CARRY: u64 = 1 << 16;
 /// Sets the numbers of the permits that were waited for apart from those that the word counts.
 const WAITED: u32 = 1 << 31;
+const NEVER_ZERO: NonZeroU64 = NonZeroU64::new(1 << 62).unwrap();
 
 pub struct Semaphore {
     word: OwnCacheLine<AtomicU64>,
@@ -31,13 +32,26 @@ pub struct Semaphore {
 #[repr(align(128))]
 struct OwnCacheLine<T>(T);
 
-/// One permit. Releasing it uses it up.
+/// One permit: its number in the high half, and its era below. Releasing it uses it up.
 #[derive(Debug)]
 #[must_use]
-pub struct Held {
-    era: u32,
+pub struct Held(NonZeroU64);
+
+impl Held {
+    #[inline]
+    fn new(era: u32, number: u32) -> Self {
+        Self(NEVER_ZERO | (u64::from(number) << 32 | u64::from(era)))
+    }
+
+    #[inline]
+    fn era(&self) -> u32 {
+        self.0.get() as u32
+    }
+
     /// Differs from those of the million permits before it.
-    pub(super) number: u32,
+    pub(super) fn number(&self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
 }
 
 impl Semaphore {
@@ -150,7 +164,7 @@ impl Semaphore {
         if before.admissions() % CARRY == CARRY - 1 {
             self.admissions_carried.fetch_add(CARRY, Release);
         }
-        Some(Held { era: before.era(era), number: before.admissions() as u32 })
+        Some(Held::new(before.era(era), before.admissions() as u32))
     }
 
     /// Returns the word as the release left it.
@@ -158,7 +172,7 @@ impl Semaphore {
     pub(crate) fn release(&self, held: Held) -> Word {
         let era = self.ages.era();
         let after = Word(self.word.0.fetch_sub(ONE_CALL, AcqRel) - ONE_CALL);
-        self.ages.note_end(held.era, after.era(era));
+        self.ages.note_end(held.era(), after.era(era));
         if after.has_waiters() {
             self.serve_waiters();
         }
@@ -241,7 +255,7 @@ impl Semaphore {
         let era = self.ages.era();
         let take = |word| has_room(Word(word)).then(|| word + ONE_CALL);
         let before = Word(self.word.0.fetch_update(AcqRel, Acquire, take).ok()?);
-        Some(Held { era: before.era(era), number: number as u32 | WAITED })
+        Some(Held::new(before.era(era), number as u32 | WAITED))
     }
 
     fn flip_era(&self) -> u32 {

@@ -37,12 +37,9 @@ pub struct Stats {
     ok_at_signal: AtomicU64,
 }
 
-/// When a call began: exactly if it is timed, and otherwise within a tick of the kernel's clock.
+/// When a call began: exactly if it is timed, and otherwise within a tick of the kernel's clock. The lowest bit says which.
 #[derive(Clone, Copy, Debug)]
-pub struct Start {
-    pub at: Moment,
-    pub is_timed: bool,
-}
+pub struct Start(u64);
 
 /// What happened since it was last taken.
 pub struct Usage {
@@ -62,17 +59,33 @@ pub struct Totals {
     pub would_refuse: u64,
 }
 
+impl Start {
+    #[inline]
+    fn new(at: Moment, is_timed: bool) -> Self {
+        Self(at.0 & !1 | u64::from(is_timed))
+    }
+
+    pub fn at(self) -> Moment {
+        Moment(self.0 & !1)
+    }
+
+    #[inline]
+    pub fn is_timed(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
 impl Stats {
     /// `soon` is no earlier than now.
-    #[inline]
+    #[inline(always)]
     pub fn start<C: Clock>(&self, soon: Moment, clock: &C) -> Start {
         let is_timed = take_turn(&self.sample_at, soon);
-        Start { at: if is_timed { clock.now() } else { soon - C::LEAD }, is_timed }
+        Start::new(if is_timed { clock.now() } else { soon - C::LEAD }, is_timed)
     }
 
     /// Likewise, for a call that is not on the hot path.
     pub fn start_slowly(&self, now: Moment) -> Start {
-        Start { at: now, is_timed: take_turn(&self.sample_slowly_at, now) }
+        Start::new(now, take_turn(&self.sample_slowly_at, now))
     }
 
     /// For a call that did not find an idle permit.

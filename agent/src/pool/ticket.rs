@@ -76,22 +76,28 @@ pub trait Permits {
 }
 
 impl Ticket {
+    /// All that its release needs.
+    #[inline]
+    pub(crate) fn into_parts(self) -> (Basis, Start) {
+        (self.basis, self.start)
+    }
+
     pub(crate) fn into_held(self) -> Option<Held> {
         if let Basis::Permit(held) = self.basis { Some(held) } else { None }
     }
 
     #[inline]
     pub fn is_timed(&self) -> bool {
-        self.start.is_timed
+        self.start.is_timed()
     }
 
     pub fn began(&self) -> Moment {
-        self.start.at
+        self.start.at()
     }
 
     #[inline]
     pub fn call_id(&self) -> CallId {
-        let number = if let Basis::Permit(held) = &self.basis { Some(held.number) } else { None };
+        let number = if let Basis::Permit(held) = &self.basis { Some(held.number()) } else { None };
         CallId { generation: self.generation, number }
     }
 }
