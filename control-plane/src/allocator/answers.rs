@@ -30,8 +30,8 @@ impl Answers {
             let slot = index.get(id).expect("it is in the index");
             let (claim, is_first_release) = (&slot.claim, slot.dialect == Dialect::First);
             let is_next = || claim.signalled > 0 || self.fair_wait.is_owed(now, slot, index, access.sums());
-            let waits =
-                now < claim.answer_by && (claim.was_delayed || (claim.wants.queued == 0 && is_next()));
+            let waits = now < claim.answer_by
+                && (claim.chance_ends.is_some() || (claim.wants.queued == 0 && is_next()));
             if (claim.wants.borrowing > 0 && !waits) || is_first_release {
                 self.refuse(now, id, index, access);
             }

@@ -28,8 +28,8 @@ pub struct Claim {
 
     /// Its ceiling is being raised, or its slot is at its allowance.
     pub blocked: bool,
-    /// It was. One commit lets many claims in at once, and those that lose that race have yet to have their chance.
-    pub was_delayed: bool,
+    /// One commit lets many blocked claims in at once. Those that lose that race are not refused until then.
+    pub chance_ends: Option<Moment>,
     /// From then, or once no idle permit is left, others must make way for its callers. `None` after that.
     stands_at: Option<Moment>,
     /// It has been told all that there is to tell, or is waiting until `answer_by`.
@@ -61,7 +61,7 @@ impl Claim {
             self.began = now;
         }
         if before.callers() == 0 {
-            (self.stands_at, self.was_delayed) = (Some(now + search_time), false);
+            (self.stands_at, self.chance_ends) = (Some(now + search_time), None);
         }
         if before.tries == 0 {
             self.failed_probes = 0;
@@ -82,8 +82,7 @@ impl Claim {
 
     pub fn unblock(&mut self, now: Moment) {
         if std::mem::take(&mut self.blocked) && self.wants.borrowing > 0 {
-            self.was_delayed = true;
-            self.answer_by = self.answer_by.min(now + now.since(self.since()));
+            self.chance_ends = Some(now + now.since(self.since()));
         }
     }
 
@@ -169,6 +168,7 @@ impl Claim {
         let times = [
             self.stands_at.filter(|_| has_callers),
             (self.settled && self.wants.borrowing > 0).then_some(self.answer_by),
+            self.chance_ends.filter(|_| self.wants.borrowing > 0),
             (self.wish > 0).then_some(self.wish_ends),
             has_callers.then_some(self.lapses_at()),
             self.withheld.map(|withheld| withheld.until),
@@ -178,7 +178,8 @@ impl Claim {
 
     pub fn keep_time(&mut self, now: Moment) {
         self.stands_at.take_if(|at| now >= *at);
-        self.settled &= self.wants.borrowing == 0 || now < self.answer_by;
+        let is_due = self.chance_ends.take_if(|until| now >= *until).is_some() || now >= self.answer_by;
+        self.settled &= self.wants.borrowing == 0 || !is_due;
         if now >= self.wish_ends {
             self.wish = 0;
         }

@@ -327,6 +327,23 @@ fn a_pod_that_retries_or_queues_does_not_shut_out_modest_pods_even_where_some_of
 }
 
 #[test]
+fn a_borrow_whose_ceiling_must_rise_still_waits_its_turn_beside_a_pod_that_retries() {
+    let (mut refused, mut all) = (0, 0);
+    for seed in 0..6 {
+        let mut config = Config { seed, ..Config::plain(50, 9, 0.36, secs(2), millis(1)) };
+        // Ceilings rise in a fleet's first seconds.
+        let calls = draw_calls(&config, secs(15));
+        config.round_trips.push(millis(1));
+        let workers = Workers { pod: 9, count: 60, length: config.length, wait: Wait::Borrow };
+        let run = simulate(&config, &calls, &[workers], secs(15));
+        let borrows = || run.fates.iter().filter(|fate| fate.pod < 9);
+        refused += borrows().filter(|fate| !fate.admitted).count();
+        all += borrows().count();
+    }
+    assert!(refused * 14 < all, "{refused} of {all} refused");
+}
+
+#[test]
 fn workers_that_just_fill_the_cap_do_not_shut_out_a_modest_pod_beside_one_that_queues() {
     let mut config =
         Config { callers: Callers::Half(QUEUED), ..Config::plain(50, 2, 0.008, millis(200), millis(1)) };
