@@ -98,7 +98,12 @@ pub fn wait_in(headers: &HeaderMap) -> Option<Duration> {
         let digits = text(name).filter(|text| text.starts_with(|c: char| c.is_ascii_digit()))?;
         Some(Duration::try_from_secs_f64(digits.parse::<f64>().ok()? / per_second).unwrap_or(Duration::MAX))
     };
-    let date = |name| httpdate::parse_http_date(text(name)?).ok();
+    let date = |name| {
+        // Mail's and Go's date formats are often used by mistake.
+        let date = text(name)?;
+        let in_utc = [" UTC", " +0000", " -0000"].iter().find_map(|zone| date.strip_suffix(zone));
+        httpdate::parse_http_date(&in_utc.map_or(date.into(), |time| format!("{time} GMT"))).ok()
+    };
     // By the vendor's own clock, if it shows that.
     let until_date =
         date(RETRY_AFTER).and_then(|it| it.duration_since(date(DATE).unwrap_or_else(SystemTime::now)).ok());

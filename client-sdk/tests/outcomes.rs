@@ -50,6 +50,8 @@ fn a_wait_is_read_in_each_form_and_a_senseless_one_is_ignored() {
         (&[("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT"), date], wait(37_000)),
         (&[("retry-after", "Sunday, 06-Nov-94 08:49:37 GMT"), date], wait(37_000)),
         (&[("retry-after", "Sun Nov  6 08:49:37 1994"), date], wait(37_000)),
+        (&[("retry-after", "Sun, 06 Nov 1994 08:49:37 UTC"), date], wait(37_000)),
+        (&[("retry-after", "Sun, 06 Nov 1994 08:49:37 -0000"), date], wait(37_000)),
         (&[("retry-after", "1e999")], PushedBack(Some(Duration::MAX))),
     ] {
         assert_eq!(read(given), outcome, "{given:?}");

@@ -29,9 +29,9 @@ impl FromStr for Statuses {
                 format!("{word:?} is no status for pushback; use 201 to 599, such as 429,503, or none")
             })
         };
-        let words =
-            text.split([',', ' ']).filter(|word| !word.is_empty() && !text.eq_ignore_ascii_case("none"));
-        words.map(status).collect::<Result<_, _>>().map(Self)
+        let mut words = text.split([',', ' ']).filter(|word| !word.is_empty()).peekable();
+        anyhow::ensure!(words.peek().is_some(), "it is empty; give statuses such as 429,503, or none");
+        words.filter(|_| !text.eq_ignore_ascii_case("none")).map(status).collect::<Result<_, _>>().map(Self)
     }
 }
 
@@ -48,6 +48,7 @@ impl Written {
         match self {
             Self::Number(number) => number.to_string(),
             Self::Text(text) => text,
+            Self::List(items) if items.is_empty() => "none".into(),
             Self::List(items) => items.into_iter().map(Self::into_text).collect::<Vec<_>>().join(","),
         }
     }

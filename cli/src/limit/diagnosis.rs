@@ -10,10 +10,11 @@ use crate::output::{printable, seconds, to_std};
 
 /// Its state, its recent calls, and the keys that are paused.
 pub fn lines(limit: &Limit) -> Vec<String> {
-    let pauses = limit
-        .key_pauses
-        .iter()
-        .map(|pause| format!("Key {:?} is paused for {}", pause.key, seconds(to_std(pause.paused_for))));
+    let pauses =
+        limit.key_pauses.iter().map(|pause| match (&*pause.key, seconds(to_std(pause.paused_for))) {
+            ("", left) => format!("Calls with no key are paused for {left}"),
+            (key, left) => format!("Key {key:?} is paused for {left}"),
+        });
     // An older leader fills in neither field.
     let recent = limit.paused_keys.map(|_| limit.activity.unwrap_or_default());
     let activity = recent.iter().flat_map(|recent| [calls(recent), outcomes(recent)]);

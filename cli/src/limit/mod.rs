@@ -114,7 +114,7 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
                 Code::Unimplemented => anyhow!("this cluster is too old to have pauses"),
                 _ => explain(status),
             })?;
-            output.print(response.get_ref(), |_| format!("resumed {name}\n"))
+            output.print(response.get_ref(), |_| format!("{name} has no pause now\n"))
         }
         Command::Delete { name, if_version } => {
             let request = DeleteLimitRequest { name: name.to_string(), if_version };

@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     max_pause: Option<prost_types::Duration>,
     /// The fewest calls that adapt allows [on creation: 1]
-    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls().range(1..))]
     min_concurrent: Option<u32>,
     /// A class, with any of reserved, lendable, max and share. Give it for each: they replace all the classes
     #[arg(long, visible_alias = "class", value_name = "NAME[:FIELD=N,...]", value_parser = parse_class)]

@@ -121,6 +121,9 @@ async fn watch_once(
 fn explain_loss(status: Status) -> anyhow::Error {
     match status.source() {
         Some(_) => anyhow!("the control plane's node stopped answering; looking for another"),
-        None => explain(status),
+        None => match status.message().strip_suffix("; watch again") {
+            Some(cause) => anyhow!("{cause}; reconnecting"),
+            None => explain(status),
+        },
     }
 }

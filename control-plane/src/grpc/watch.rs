@@ -73,7 +73,8 @@ impl Api {
                 () = route.leader_changed() => None,
                 () = responses.closed() => None,
             };
-            let status = status.unwrap_or_else(|| Status::unavailable("the leader has changed; watch again"));
+            let status = status
+                .unwrap_or_else(|| Status::unavailable("the leader has changed or stopped; watch again"));
             let _ = responses.send(Err(status)).await;
             drop(watch_permit);
         });

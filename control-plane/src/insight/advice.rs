@@ -10,10 +10,15 @@ use fleetcap_proto::{
     bounds::MAX_CONCURRENT,
     call_lengths, figures,
     timing::TRAFFIC_INTERVAL,
-    v1::{Activity, AdviseLimitResponse, Calls},
+    v1::{self, AdviseLimitResponse, Calls},
+    words::Condition,
 };
 
-use super::{condition::SLOWER, recent::RECENT, view::seconds};
+use super::{
+    condition::{MANY_ENDED_BADLY, SLOWER},
+    recent::RECENT,
+    view::seconds,
+};
 use crate::state::Limit;
 
 const WINDOW: Duration = Duration::from_secs(3_600);
@@ -32,7 +37,10 @@ pub struct PastHour {
 struct Period {
     began: Moment,
     calls: u64,
-    has_refusals: bool,
+    /// Of those.
+    refused: u64,
+    /// Those that were pushed back or timed out.
+    troubled: u64,
     /// The most calls in ten seconds.
     busiest_stretch: u64,
     lengths: BTreeMap<u32, u64>,
@@ -50,7 +58,9 @@ impl PastHour {
             }
             let period = periods.back_mut().expect("there is one now");
             period.calls = period.calls.saturating_add(u64::from(calls.admitted) + u64::from(calls.refused));
-            period.has_refusals |= calls.refused > 0;
+            period.refused = period.refused.saturating_add(calls.refused.into());
+            period.troubled =
+                period.troubled.saturating_add(u64::from(calls.pushed_back) + u64::from(calls.timed_out));
             period.busiest_stretch = period.busiest_stretch.max(recent_calls);
             holds
                 .iter()
@@ -58,7 +68,8 @@ impl PastHour {
         }
     }
 
-    pub fn advise(&self, now: Moment, limit: &Limit, recent: Activity) -> AdviseLimitResponse {
+    pub fn advise(&self, now: Moment, limit: &Limit, shown: &v1::Limit) -> AdviseLimitResponse {
+        let recent = shown.activity.unwrap_or_default();
         let periods = || self.periods.iter().filter(|period| now < period.began + WINDOW);
         let window =
             periods().next().map_or(Duration::ZERO, |first| now.since(first.began) + TRAFFIC_INTERVAL);
@@ -77,6 +88,11 @@ impl PastHour {
             timed_calls: Some(timed_calls),
             ..Default::default()
         };
+        let sum = |part: fn(&Period) -> u64| periods().map(part).fold(0, u64::saturating_add);
+        let refused = sum(|period| period.refused);
+        let troubled = sum(|period| period.troubled) as f64 / calls.saturating_sub(refused).max(1) as f64;
+        let vendor_warning = warn_of_vendor(shown, troubled);
+        advice.warnings.extend(vendor_warning.clone());
         let (Some(p95), Some(longest)) = (quantile(&lengths, 0.95), quantile(&lengths, 1.0)) else {
             advice.warnings.push(
                 "no call has ended since the last election; run some traffic, under mode observe if you like"
@@ -124,7 +140,8 @@ impl PastHour {
                 .warnings
                 .push("this rests on little traffic; ask again after the busiest time of day".into());
         }
-        if periods().any(|period| period.has_refusals) {
+        // Under observe, a vendor in trouble would get every call.
+        if refused > 0 && vendor_warning.is_none() {
             advice.warnings.push(
                 "calls were refused, and each retry counts as a call; mode observe shows the true rate"
                     .into(),
@@ -132,6 +149,22 @@ impl PastHour {
         }
         advice
     }
+}
+
+/// `troubled` is the part of the window's calls that were pushed back or timed out.
+fn warn_of_vendor(shown: &v1::Limit, troubled: f64) -> Option<String> {
+    let is_now =
+        [Condition::VendorPaused, Condition::Pushback, Condition::TimingOut].iter().any(|it| shown.is(*it));
+    let what = match () {
+        () if is_now => shown.summary.clone(),
+        () if troubled >= MANY_ENDED_BADLY => {
+            format!("{} of calls were pushed back or timed out", figures::percent(troubled.min(1.0)))
+        }
+        () => return None,
+    };
+    Some(format!(
+        "do not raise the cap on this advice: it sizes your demand, and not what the vendor takes. {what}"
+    ))
 }
 
 fn lengths_in<'a>(periods: impl Iterator<Item = &'a Period>) -> BTreeMap<u32, u64> {

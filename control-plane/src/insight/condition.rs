@@ -12,7 +12,7 @@ use super::view::seconds;
 
 /// A part of the recent calls is trouble from this much, if it is also more than a few.
 const MANY_REFUSED: f64 = 0.02;
-const MANY_ENDED_BADLY: f64 = 0.05;
+pub const MANY_ENDED_BADLY: f64 = 0.05;
 const FEW_CALLS: u32 = 2;
 /// Times the usual.
 pub const SLOWER: f64 = 2.0;

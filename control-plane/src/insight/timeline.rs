@@ -88,6 +88,7 @@ impl Timelines {
 
     pub fn add_sample(&mut self, now: Moment, limit: &LimitName, sample: Sample) {
         let (room, samples) = (self.room(), &mut self.by_limit.entry(limit.clone()).or_default().samples);
+        log_reactions(limit, samples.back().map(|(_, last)| last), &sample);
         if samples.back().is_none_or(|(_, last)| *last != sample) {
             push_bounded(samples, (now, sample), room);
         }
@@ -166,7 +167,7 @@ impl Timelines {
             Kind::Cap => ("cap", format!("the cap went from {subject}")),
             Kind::Pause if *others == 0 => ("pause", format!("the vendor asked for a pause of {subject}")),
             Kind::Pause => {
-                ("pause", format!("the vendor asked for a pause of {subject}, and for {others} more"))
+                ("pause", format!("the vendor asked for {} pauses, the first of {subject}", others + 1))
             }
             Kind::Resume => ("resume", "an operator ended the pauses".into()),
         };
@@ -175,6 +176,22 @@ impl Timelines {
 
     fn room(&self) -> usize {
         (MAX_IN_ALL / self.by_limit.len().max(1)).clamp(1, MAX_PER_LIMIT)
+    }
+}
+
+/// Samples are a second apart, which bounds the number of lines.
+fn log_reactions(limit: &LimitName, last: Option<&Sample>, sample: &Sample) {
+    match (last.is_some_and(|last| last.paused), sample.paused) {
+        (false, true) => tracing::warn!(%limit, "paused, as the vendor asked"),
+        (true, false) => tracing::info!(%limit, "the pause is over"),
+        _ => {}
+    }
+    match (last.and_then(|last| last.soft_target), sample.soft_target) {
+        (None, Some(soft_target)) => {
+            tracing::warn!(%limit, soft_target, "the vendor takes less than the cap")
+        }
+        (Some(_), None) => tracing::info!(%limit, "the soft target is lifted"),
+        _ => {}
     }
 }
 

@@ -141,7 +141,7 @@ impl View<'_> {
         let limit = self.state.limits.live(name)?;
         let (shown, none) = (self.limit(name, limit), TrafficLog::default());
         let past_hour = &self.insight.traffic.get(name).unwrap_or(&none).past_hour;
-        let advice = past_hour.advise(self.now, limit, shown.activity.unwrap_or_default());
+        let advice = past_hour.advise(self.now, limit, &shown);
         Ok(v1::AdviseLimitResponse { limit: Some(shown), ..advice })
     }
 

@@ -52,6 +52,10 @@ async fn six_incidents_are_told_apart_everywhere() {
         }
     }
 
+    for line in ["paused, as the vendor asked", "the vendor takes less than the cap"] {
+        eventually(line, || fleet.cluster.nodes[leader].log().contains(line)).await;
+    }
+
     browser.open(&page).await;
     browser.emulate(PHONE, "light").await;
     browser.until("all('#limits tbody tr').length == 7").await;

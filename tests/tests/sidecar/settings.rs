@@ -83,6 +83,10 @@ async fn a_mistake_names_the_file_the_line_and_the_key() {
             format!("{route}    pushback_statuses: [429, 5xx]\n"),
             ["agent.yaml:4: routes[0].pushback_statuses:", "\"5xx\""],
         ),
+        (
+            format!("{route}    pushback_statuses: ' '\n"),
+            ["agent.yaml:4: routes[0].pushback_statuses:", "empty"],
+        ),
         (format!("{route}drain: soon\n"), ["agent.yaml:4: drain:", "soon"]),
         (
             format!("{route}  - {{limit: w, permits: true}}\n"),

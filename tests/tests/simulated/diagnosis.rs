@@ -138,6 +138,23 @@ fn advice_shows_a_slowdown_that_the_past_hour_hides_and_the_refusals_to_expect()
 }
 
 #[test]
+fn advice_warns_against_itself_while_the_vendor_pushes_back_and_afterwards() {
+    let mut world = fleet(10, &[12.0]);
+    let says = |world: &mut World, words| world.advice(0).warnings.iter().any(|it| it.contains(words));
+    world.run_for(secs(20));
+    assert!(says(&mut world, "mode observe") && !says(&mut world, "do not raise"));
+    for (real_cap, words) in [(Some(4), "Vendor pushes back"), (None, "were pushed back or timed out")] {
+        world.vendor.real_cap = real_cap;
+        world.run_for(secs(20));
+        assert!(
+            says(&mut world, words) && !says(&mut world, "mode observe"),
+            "{:?}",
+            world.advice(0).warnings
+        );
+    }
+}
+
+#[test]
 fn a_lease_shows_how_long_its_caller_waits_and_then_how_long_it_did() {
     let mut world = fleet(1, &[0.0; 2]);
     world.offer(0, 0, 1, secs(20), QUEUED);
