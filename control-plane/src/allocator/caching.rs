@@ -5,14 +5,20 @@
 
 use fleetcap_proto::Dialect;
 
-use super::{groups::Load, index::SlotIndex, slot::SlotState, tuning::HEADROOM_WORTH_KEEPING};
+use super::{
+    groups::Load,
+    index::SlotIndex,
+    slot::SlotState,
+    tuning::{BUSY_KEY_DEMAND, HEADROOM_WORTH_KEEPING},
+};
 use crate::ledger::Sums;
 
 pub fn pays(slot: &SlotState, index: &SlotIndex, sums: &Sums) -> bool {
     // An agent of the first release gives a borrow little time, and does not say if its callers only try. So it is
-    // better off with permits at hand, except for keys, whose calls are few.
-    let is_old = slot.dialect == Dialect::First && !slot.name.has_key();
-    is_old || headroom(slot, index, sums) >= HEADROOM_WORTH_KEEPING
+    // better off with permits at hand, except for a key whose calls are few.
+    let is_seldom_used = slot.name.has_key() && slot.usage.demand < BUSY_KEY_DEMAND;
+    (slot.dialect == Dialect::First && !is_seldom_used)
+        || headroom(slot, index, sums) >= HEADROOM_WORTH_KEEPING
 }
 
 /// What a slot that keeps permits is given beyond its claim, since one that has just run out is likely to again.

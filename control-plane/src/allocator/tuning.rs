@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// A slot may keep idle permits if its part of the slack is at least this many.
 pub const HEADROOM_WORTH_KEEPING: f64 = 0.5;
+/// Above what one refusal makes of a key's demand.
+pub const BUSY_KEY_DEMAND: f64 = 2.0;
 /// Gives a slot with no demand a part of the slack, so that an idle fleet's first calls can be local.
 pub const IDLE_DEMAND: f64 = 0.02;
 /// How many of the likeliest lenders are weighed against each other.

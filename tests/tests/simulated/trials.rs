@@ -230,9 +230,13 @@ fn pods_fetch_and_queue_over_streams_that_carry_no_claims() {
 /// The bounds are what the first release refused of the same calls on real nodes, by `lab releases --only-try`.
 #[test]
 fn callers_that_only_try_are_refused_about_as_often_as_under_the_first_release_with_either_agent() {
-    for (seed, released, margin) in
-        [(600_009, 28.4, 1.0), (600_021, 53.9, 0.0), (600_056, 50.2, 1.0), (600_094, 44.8, 3.0)]
-    {
+    for (seed, released, margin) in [
+        (600_009, 28.4, 1.0),
+        (600_021, 53.9, 0.0),
+        (600_056, 50.2, 1.0),
+        (600_094, 44.8, 3.0),
+        (610_006, 55.8, 5.0),
+    ] {
         for has_old_agents in [false, true] {
             let mut config =
                 Config { callers: Callers::All(Wait::Try), has_old_agents, ..Config::draw(seed) };
