@@ -7,6 +7,7 @@ use std::{
 };
 
 use fleetcap_proto::{
+    Version,
     v1::{ListLimitsRequest, SetLimitRequest, limit_service_client::LimitServiceClient},
     version,
 };
@@ -118,11 +119,11 @@ async fn a_cluster_is_upgraded_node_by_node_under_load_with_old_and_new_agents_a
     needing_2.metadata_mut().insert(version::HEADER, "2-2".parse().unwrap());
     assert_eq!(fleet.cluster.leader().await.unwrap(), 2);
     let relayed = LimitServiceClient::new(channel(&fleet.cluster.nodes[0].grpc)).list_limits(needing_2).await;
-    assert_says(relayed.unwrap_err().message(), &["speaks protocols 2 to 2"]);
+    assert_says(relayed.unwrap_err().message(), &["speaks protocols 2 to ", "this node 1 to 1"]);
 
     restart_as(&mut fleet.cluster.nodes[2], FLEETCAP.as_ref()).await;
     wait_for("the version to rise", async || {
-        status(&fleet).await.contains("cluster version 2").then_some(())
+        status(&fleet).await.contains(&format!("cluster version {}", Version::NEWEST)).then_some(())
     })
     .await;
     exercise(&fleet, &sidecars).await;
@@ -140,12 +141,12 @@ async fn an_old_node_cannot_start_in_or_join_an_upgraded_cluster_but_can_restore
     let mut fleet = Fleet::start(FLEETCAP, 1).await;
     let server = fleet.cluster.servers();
     fleet.set_cap(CAP).await;
-    assert_says(&status(&fleet).await, &["cluster version 2"]);
+    assert_says(&status(&fleet).await, &[&format!("cluster version {}", Version::NEWEST)]);
 
     let newcomer = fleet.cluster.plan_node(&OLD, "2".into(), free_address());
     newcomer.flags = vec![format!("--join={server}")];
     newcomer.start().unwrap();
-    until_readyz(newcomer, "the cluster is at version 2").await;
+    until_readyz(newcomer, &format!("the cluster is at version {}", Version::NEWEST)).await;
     let add = format!("cluster add 2={} --server {server}", newcomer.grpc);
     assert_says(&run(&OLD, &add).await.unwrap_err(), &["supports only up to 1", "upgrade"]);
     restart_waiting(newcomer).await;
@@ -160,7 +161,8 @@ async fn an_old_node_cannot_start_in_or_join_an_upgraded_cluster_but_can_restore
     for node in &mut fleet.cluster.nodes {
         node.kill().await;
         node.program = OLD.clone();
-        assert_says(&outcome(within(node.command().output()).await.unwrap()).unwrap_err(), &["has format 2"]);
+        let refusal = outcome(within(node.command().output()).await.unwrap()).unwrap_err();
+        assert_says(&refusal, &[&format!("has format {}", Version::NEWEST)]);
     }
 }
 
