@@ -1,7 +1,16 @@
 //! The size limits that both ends of the wire rely on. `docs/reference.md` lists them for users.
 
+use std::time::Duration;
+
 /// The largest `max_concurrent`.
 pub const MAX_CONCURRENT: u32 = 1_000_000;
+/// The most calls in a `max_rate`.
+pub const MAX_RATE: u32 = 100_000_000;
+/// Of a `max_rate`. Its `rate_margin` is at most the longest too.
+pub const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
+pub const LONGEST_WINDOW: Duration = Duration::from_secs(3_600);
+/// The most batches of spent permits that a lease can be closed with. They must fit one log entry.
+pub const MAX_BATCHES_PER_CLOSE: usize = 900;
 /// The most limits that one agent may use.
 pub const MAX_LEASES_PER_AGENT: usize = 1_000;
 /// The longest pod name.

@@ -9,10 +9,11 @@ impl Capabilities {
     pub const HOLD: Self = Self(1);
     pub const OBSERVE: Self = Self(2);
     pub const PUSHBACK: Self = Self(4);
+    pub const RATES: Self = Self(8);
     /// What an agent that states none can do.
     pub const UNSTATED: Self = Self::HOLD.and(Self::OBSERVE);
     /// What this release's agent can do.
-    pub const OURS: Self = Self::UNSTATED.and(Self::PUSHBACK);
+    pub const OURS: Self = Self::UNSTATED.and(Self::PUSHBACK).and(Self::RATES);
 
     pub const fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)

@@ -9,6 +9,7 @@ pub mod figures;
 mod ids;
 mod names;
 mod pace;
+mod rate;
 mod time;
 pub mod timing;
 pub mod version;
@@ -19,6 +20,7 @@ pub use capabilities::Capabilities;
 pub use ids::{AgentId, LeaseId, SlotId, SlotRef};
 pub use names::{BadName, LimitName, SlotName};
 pub use pace::Pace;
+pub use rate::{BadRate, Rate, Window};
 pub use time::{Moment, whole_millis};
 pub use version::Version;
 pub use wants::{Dialect, Wants};
@@ -45,6 +47,7 @@ pub mod v1 {
                 Self::Attach(attach) => attach.holdings.len(),
                 Self::Renew(renew) => renew.leases.len(),
                 Self::Pushback(pushback) => pushback.pauses.len(),
+                Self::Close(close) => close.spent.len() / 16,
                 _ => 1,
             };
             std::time::Duration::from_secs(1) / crate::bounds::MAX_REQUESTS_PER_SECOND
@@ -53,11 +56,23 @@ pub mod v1 {
     }
 
     impl Limit {
+        /// How many permits it has: its `max_concurrent`, or the calls of the rate that is in force.
+        pub fn cap(&self) -> u32 {
+            self.rate_in_force.parse::<crate::Rate>().map_or(self.max_concurrent(), |rate| rate.calls)
+        }
+
+        /// Such as `50`, or `120/1m`.
+        pub fn cap_or_rate(&self) -> String {
+            self.max_rate.clone().unwrap_or_else(|| self.max_concurrent().to_string())
+        }
+
         /// The request that would make this limit, once any temporary change has ended.
         pub fn into_settings(self) -> SetLimitRequest {
             self.reverts_to.unwrap_or(SetLimitRequest {
                 name: self.name,
                 max_concurrent: self.max_concurrent,
+                max_rate: self.max_rate,
+                rate_margin: self.rate_margin,
                 lease_ttl: self.lease_ttl,
                 grace: self.grace,
                 on_outage: Some(self.on_outage),
@@ -75,6 +90,15 @@ pub mod v1 {
                 if_version: None,
                 revert_after: None,
             })
+        }
+    }
+
+    impl LeaseTerms {
+        /// `None` unless the limit is a rate.
+        pub fn window(&self) -> Option<crate::Window> {
+            let [length, margin] = [self.window_ms, self.margin_ms]
+                .map(|millis| std::time::Duration::from_millis(millis.into()));
+            (self.window_ms > 0).then_some(crate::Window { length, margin })
         }
     }
 

@@ -29,7 +29,9 @@ impl Version {
     pub const BATCHED_CEILINGS: Self = Self(2);
     /// A limit has `on_pushback`, and the settings that go with it.
     pub const PUSHBACK: Self = Self(3);
-    pub const NEWEST: Self = Self::PUSHBACK;
+    /// A limit has `max_rate` and `rate_margin`, and a lease can be closed with permits that still cool.
+    pub const RATES: Self = Self(4);
+    pub const NEWEST: Self = Self::RATES;
 }
 
 impl Default for Version {

@@ -139,6 +139,8 @@ impl v1::SetLimitRequest {
     pub fn newest_setting(&self) -> Option<(&'static str, Version)> {
         let given = self.clone().without_later_defaults();
         let settings = [
+            (given.max_rate.is_some(), "max_rate", Version::RATES),
+            (given.rate_margin.is_some(), "rate_margin", Version::RATES),
             (given.on_pushback.is_some(), "on_pushback", Version::PUSHBACK),
             (given.pushback_scope.is_some(), "pushback_scope", Version::PUSHBACK),
             (given.max_pause.is_some(), "max_pause", Version::PUSHBACK),
