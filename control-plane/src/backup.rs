@@ -20,7 +20,7 @@ use crate::{
 
 const FORMAT_PREFIX: &str = "fleetcap backup format ";
 /// A format is numbered for the cluster version that its limits need, so that older releases read it if they can.
-const NEWEST_FORMAT: u32 = Version::PUSHBACK.0;
+const NEWEST_FORMAT: u32 = Version::RATES.0;
 /// Well above a backup with the most limits that there can be.
 pub const MAX_BYTES: usize = 384 << 20;
 
@@ -79,6 +79,10 @@ impl Contents {
 
     pub fn limit_count(&self) -> usize {
         self.state.limits.live_after("").count()
+    }
+
+    pub fn has_rates(&self) -> bool {
+        self.state.limits.live_after("").any(|(_, limit)| limit.window().is_some())
     }
 
     /// As long as the old cluster would have waited for a silent pod.

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use fleetcap_proto::{AgentId, Capabilities, LeaseId, LimitName, SlotName, SlotRef, Version};
+use fleetcap_proto::{AgentId, Capabilities, LeaseId, LimitName, SlotId, SlotName, SlotRef, Version};
 
 use super::{Member, Patch};
 
@@ -75,6 +75,16 @@ pub enum Change {
         lease: LeaseId,
         version: u64,
     },
+    /// Ends a lease on a rate. Each batch is a slot, its permits, and how much longer they cool.
+    CloseLease {
+        lease: LeaseId,
+        spent: Vec<(SlotId, u32, Duration)>,
+    },
+    /// The permits that began to cool with these entries have all done so.
+    ForgetSpent {
+        limit: LimitName,
+        indexes: Vec<u64>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -116,6 +126,9 @@ impl Change {
             Self::SetCapabilities(..) => Version::CAPABILITIES,
             Self::ShortenLease { lease: _, version: _ } => Version::SHORTER_WAITS,
             Self::LowerCeilings(_) => Version::BATCHED_CEILINGS,
+            Self::CloseLease { lease: _, spent: _ } | Self::ForgetSpent { limit: _, indexes: _ } => {
+                Version::RATES
+            }
             Self::DeleteLimit { name: _, if_version: _ }
             | Self::RevertLimit { name: _, version: _ }
             | Self::MarkEnforced { name: _, version: _ }

@@ -9,7 +9,8 @@ use fleetcap_proto::{LeaseId, LimitName, words::Action};
 
 use super::{Author, Class, Definition, Lease, Settings};
 
-const CAP: &str = "max_concurrent";
+/// A limit has one of these.
+const CAPS: [&str; 2] = ["max_concurrent", "max_rate"];
 const MAX_RECORDS: usize = 10_000;
 const MAX_DIFFERENCES: usize = 12;
 /// The last day that can be written down, in the year 9999.
@@ -82,7 +83,7 @@ impl Revision {
         if action != Action::Changed {
             let defaults = fields_of_settings(&Settings::default());
             let is_news =
-                |field: &String, value: &mut String| field == CAP || defaults.get(field) != Some(value);
+                |field: &String, value: &mut String| is_cap(field) || defaults.get(field) != Some(value);
             before.retain(is_news);
             after.retain(is_news);
         }
@@ -90,7 +91,7 @@ impl Revision {
         let names: BTreeSet<_> = before
             .keys()
             .chain(after.keys())
-            .map(|field| (field != CAP, field.contains('.'), field))
+            .map(|field| (!is_cap(field), field.contains('.'), field))
             .collect();
         let differences = names.into_iter().map(|(.., field)| {
             let [before, after] =
@@ -110,8 +111,12 @@ impl Revision {
 
     /// `None` unless the limit had a cap, and now has another.
     pub fn change_of_cap(&self) -> Option<&Difference> {
-        self.differences.iter().find(|it| it.field == CAP && !it.before.is_empty() && !it.after.is_empty())
+        self.differences.iter().find(|it| is_cap(&it.field) && !it.before.is_empty() && !it.after.is_empty())
     }
+}
+
+fn is_cap(field: &str) -> bool {
+    CAPS.contains(&field)
 }
 
 fn fields(definition: &Definition) -> BTreeMap<String, String> {
@@ -129,6 +134,8 @@ fn fields(definition: &Definition) -> BTreeMap<String, String> {
 fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
     let Settings {
         max_concurrent,
+        max_rate,
+        rate_margin,
         lease_ttl,
         grace,
         on_outage,
@@ -143,7 +150,8 @@ fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
         min_concurrent,
     } = settings;
     let plain = [
-        (CAP, max_concurrent.to_string()),
+        max_rate.map_or((CAPS[0], max_concurrent.to_string()), |rate| (CAPS[1], rate.to_string())),
+        ("rate_margin", rate_margin.map(|margin| format!("{margin:?}")).unwrap_or_default()),
         ("lease_ttl", format!("{lease_ttl:?}")),
         ("grace", format!("{grace:?}")),
         ("on_outage", on_outage.to_string()),

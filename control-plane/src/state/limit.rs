@@ -1,13 +1,21 @@
 //! One limit: its settings, and how far the fleet is from obeying them (R8).
 
-use std::collections::BTreeSet;
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use fleetcap_proto::{
-    LeaseId, Version,
+    LeaseId, Version, Window,
     words::{Mode, OnOutage},
 };
 
-use super::{Patch, Settings};
+use super::{
+    Patch, Settings, Spent,
+    rates::{longer_of, stricter_of},
+};
 use crate::fault::Fault;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,9 +24,13 @@ pub struct Limit {
     /// The index of the log entry that last changed the definition.
     pub version: u64,
     pub loosest: Loosest,
-    /// A tombstone, which drains like a cap of 0 and is kept until its leases are gone.
+    /// While a rate's window is changing: the settings that hold until that is enforced.
+    pub earlier: Option<Box<Settings>>,
+    /// A tombstone, which drains like a cap of 0 and is kept until no permit is out.
     pub deleted: bool,
     pub leases: BTreeSet<LeaseId>,
+    /// By the index of the entry that they cool from.
+    pub spent: BTreeMap<u64, Arc<[Spent]>>,
 }
 
 /// All that operators have asked of a limit.
@@ -40,7 +52,7 @@ pub struct Temporary {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Loosest {
     /// The API calls this `promised`.
-    pub max_concurrent: u32,
+    pub cap: u32,
     pub on_outage: OnOutage,
     pub mode: Mode,
     pub has_higher_class_or_key_cap: bool,
@@ -53,12 +65,43 @@ impl Limit {
 
     /// Whether no pod can be acting on looser settings than the present ones.
     pub fn is_obeyed(&self) -> bool {
-        self.loosest == Loosest::of(self.settings())
+        self.earlier.is_none() && self.loosest == Loosest::of(self.settings())
     }
 
-    /// Counts show that a cap is obeyed. Only a pod can say that it has stopped holding or observing.
+    /// What pods are held to.
+    pub fn in_force(&self) -> Cow<'_, Settings> {
+        let both = self.earlier.as_ref().map(|earlier| stricter_of(earlier, self.settings()));
+        both.map_or(Cow::Borrowed(self.settings()), Cow::Owned)
+    }
+
+    /// The one in force. `None` unless the limit is a rate.
+    pub fn window(&self) -> Option<Window> {
+        let (earlier, asked) = (self.earlier.as_ref().and_then(|it| it.window()), self.settings().window()?);
+        Some(earlier.map_or(asked, |earlier| longer_of(earlier, asked)))
+    }
+
+    /// Zero unless the limit is a rate.
+    pub fn cooling(&self) -> Duration {
+        self.window().map_or(Duration::ZERO, Window::cooling)
+    }
+
+    /// Whether pods may have begun calls that the rate must count, and that no spent permit stands for. Counts then
+    /// show nothing until a whole window after the last pod has acknowledged the settings.
+    pub fn awaits_a_window(&self) -> bool {
+        let has_grown = self.earlier.as_ref().is_some_and(|earlier| earlier.window() != self.window());
+        has_grown || (self.window().is_some() && self.loosest.mode > self.settings().mode)
+    }
+
+    /// Whether nothing is out, and nothing is being waited for.
+    pub fn is_at_rest(&self) -> bool {
+        self.leases.is_empty() && self.spent.is_empty() && (self.deleted || !self.awaits_a_window())
+    }
+
+    /// Counts show that a cap is obeyed. Only a pod can say that it has stopped holding or observing, or has a longer window.
     pub fn awaits_acknowledgements(&self) -> bool {
-        self.loosest.on_outage > self.settings().on_outage || self.loosest.mode > self.settings().mode
+        self.loosest.on_outage > self.settings().on_outage
+            || self.loosest.mode > self.settings().mode
+            || self.awaits_a_window()
     }
 
     /// `None` deletes it. A limit that is made over a tombstone inherits its leases, and what they may be acting on.
@@ -66,31 +109,39 @@ impl Limit {
         self.deleted = definition.is_none();
         let definition = definition.unwrap_or_else(|| {
             let (on_outage, mode) = (OnOutage::Stop, Mode::Enforce);
-            let settings = Settings { max_concurrent: 0, on_outage, mode, ..self.settings().clone() };
+            let settings = Settings { on_outage, mode, ..self.settings().clone() }.with_cap(0);
             Definition { settings, temporary: None }
         });
         let (old, new) = (self.loosest, Loosest::of(&definition.settings));
+        let before = self.earlier.take().unwrap_or_else(|| self.settings().clone().with_cap(old.cap).into());
+        let windows = before.window().zip(definition.settings.window());
+        // A pod that is cut off keeps its window, so until it is heard no cap may rise on the strength of another.
+        let is_in_steps =
+            windows.is_some_and(|(old, new)| old != new) && old.mode.max(new.mode) == Mode::Enforce;
         self.loosest = Loosest {
-            max_concurrent: old.max_concurrent.max(new.max_concurrent),
+            cap: if is_in_steps { old.cap } else { old.cap.max(new.cap) },
             on_outage: old.on_outage.max(new.on_outage),
             mode: old.mode.max(new.mode),
             has_higher_class_or_key_cap: old.has_higher_class_or_key_cap
-                || definition.settings.lowers_a_class_or_key_of(self.settings()),
+                || definition.settings.lowers_a_class_or_key_of(&before),
         };
+        self.earlier = is_in_steps.then_some(before);
         self.definition = definition;
         self.version = version;
     }
 
     pub(super) fn mark_enforced(&mut self) {
-        self.loosest = Loosest::of(self.settings());
+        (self.loosest, self.earlier) = (Loosest::of(self.settings()), None);
     }
 }
 
 impl Loosest {
     fn of(settings: &Settings) -> Self {
-        // Each lease records its own longest lifetime. Classes and keys are compared when they change.
+        // Each lease records its own longest lifetime. Classes, keys and windows are compared when they change.
         let &Settings {
-            max_concurrent,
+            max_concurrent: _,
+            max_rate: _,
+            rate_margin: _,
             on_outage,
             mode,
             lease_ttl: _,
@@ -104,7 +155,7 @@ impl Loosest {
             max_pause: _,
             min_concurrent: _,
         } = settings;
-        Self { max_concurrent, on_outage, mode, has_higher_class_or_key_cap: false }
+        Self { cap: settings.cap(), on_outage, mode, has_higher_class_or_key_cap: false }
     }
 }
 
@@ -151,9 +202,11 @@ impl Temporary {
 }
 
 pub(super) fn check_reservations(settings: &Settings) -> Result<(), Fault> {
-    let (reserved, cap) = (settings.total_reserved(), settings.max_concurrent);
+    let (reserved, cap) = (settings.total_reserved(), settings.cap());
     if reserved > cap.into() {
-        let problem = format!("they reserve {reserved} permits, and max_concurrent is {cap}; reserve fewer");
+        let setting =
+            settings.max_rate.map_or(format!("max_concurrent is {cap}"), |it| format!("max_rate is {it}"));
+        let problem = format!("they reserve {reserved} permits, and {setting}; reserve fewer");
         return Err(Fault::invalid("classes", problem));
     }
     Ok(())

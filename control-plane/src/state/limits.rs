@@ -8,7 +8,10 @@ use std::{
 
 use fleetcap_proto::{LeaseId, LimitName, words::Action};
 
-use super::{Applied, Definition, Limit, Patch, Revision, SetLimit, Settings, limit::check_reservations};
+use super::{
+    Applied, Definition, Limit, Patch, Revision, SetLimit, Settings, Spent, limit::check_reservations,
+    rates::check_kind,
+};
 use crate::fault::Fault;
 
 pub const MAX_LIMITS: usize = 100_000;
@@ -22,6 +25,7 @@ pub struct Limits {
     /// Those that are under a temporary change, by when it ends.
     temporaries: BTreeSet<(u64, LimitName)>,
     list_bytes: usize,
+    spent_batches: usize,
 }
 
 /// A change to one limit that has been checked.
@@ -56,6 +60,10 @@ impl Limits {
         self.by_name.len()
     }
 
+    pub fn spent_batches(&self) -> usize {
+        self.spent_batches
+    }
+
     /// The limits whose temporary change is over by then, with their versions.
     pub fn due_to_revert(&self, unix_ms: u64) -> impl Iterator<Item = (LimitName, u64)> {
         let due = self.temporaries.iter().take_while(move |(until, _)| *until <= unix_ms);
@@ -70,11 +78,13 @@ impl Limits {
         if old.is_none() && revert_after.is_some() {
             return Err(Fault::UnknownLimit(name));
         }
-        if old.is_none() && patch.max_concurrent.is_none() {
-            return Err(Fault::invalid("max_concurrent", format!("it is required to create \"{name}\"")));
+        if old.is_none() && !patch.has_cap() {
+            let problem = format!("it is required to create \"{name}\", or max_rate in its place");
+            return Err(Fault::invalid("max_concurrent", problem));
         }
         let (base, defines_classes) =
             (self.definition(&name).cloned().unwrap_or_default(), patch.classes.is_some());
+        check_kind(self.get(&name), &patch, &base.settings.clone().with(patch.clone()))?;
         let new = match revert_after {
             Some(time) => base.changed_until(patch, unix_ms.saturating_add(time.as_millis() as u64)),
             None => base.changed(patch),
@@ -147,11 +157,23 @@ impl Limits {
 
     /// With no leases there is nothing to drain.
     pub(super) fn finish_if_unleased(&mut self, name: &LimitName) {
-        match self.get_mut(name).filter(|limit| limit.leases.is_empty()) {
+        match self.get_mut(name).filter(|limit| limit.is_at_rest()) {
             Some(limit) if limit.deleted => drop(self.remove(name)),
             Some(limit) => limit.mark_enforced(),
             None => {}
         }
+    }
+
+    pub(super) fn add_spent(&mut self, name: &LimitName, index: u64, batches: Vec<Spent>) {
+        if !batches.is_empty() {
+            self.spent_batches += batches.len();
+            self.get_mut(name).expect("every lease has its limit").spent.insert(index, batches.into());
+        }
+    }
+
+    pub(super) fn forget_spent(&mut self, name: &LimitName, index: u64) {
+        let forgotten = self.get_mut(name).and_then(|limit| limit.spent.remove(&index));
+        self.spent_batches -= forgotten.map_or(0, |batches| batches.len());
     }
 
     pub(super) fn add_lease(&mut self, name: &LimitName, id: LeaseId) {
@@ -166,6 +188,7 @@ impl Limits {
         self.temporaries
             .extend(limit.definition.temporary.as_ref().map(|it| (it.until_unix_ms, name.clone())));
         self.list_bytes += limit.definition.list_bytes();
+        self.spent_batches += batches_of(&limit);
         self.by_name.insert(name, limit.into());
     }
 
@@ -179,6 +202,7 @@ impl Limits {
             self.temporaries.remove(&(temporary.until_unix_ms, name.clone()));
         }
         self.list_bytes -= limit.definition.list_bytes();
+        self.spent_batches -= batches_of(&limit);
         Some(Arc::unwrap_or_clone(limit))
     }
 
@@ -193,13 +217,14 @@ impl Limits {
     }
 
     fn replacement(&self, name: &LimitName, patch: Patch) -> Result<Definition, Fault> {
-        if patch.max_concurrent.is_none() {
-            return Err(Fault::invalid("max_concurrent", "it is required"));
+        if !patch.has_cap() {
+            return Err(Fault::invalid("max_concurrent", "it is required, or max_rate in its place"));
         }
         let old = self.definition(name).cloned().unwrap_or_default();
-        let (before, after) = (old.lasting(), Settings::default().with(patch));
+        let (before, after) = (old.lasting(), Settings::default().with(patch.clone()));
+        check_kind(self.get(name), &patch, &after)?;
         // A limit that was lowered under its reservations can be listed and applied again.
-        if (after.max_concurrent, &after.classes) != (before.max_concurrent, &before.classes) {
+        if (after.cap(), &after.classes) != (before.cap(), &before.classes) {
             check_reservations(&after)?;
         }
         Ok(old.replaced(after))
@@ -226,6 +251,10 @@ impl Limits {
         }
         Ok(())
     }
+}
+
+fn batches_of(limit: &Limit) -> usize {
+    limit.spent.values().map(|batches| batches.len()).sum()
 }
 
 fn check_version(expected: Option<u64>, actual: u64) -> Result<(), Fault> {

@@ -10,6 +10,7 @@ mod limit;
 mod limits;
 mod members;
 pub mod public;
+mod rates;
 mod settings;
 pub(crate) mod stored;
 #[cfg(test)]
@@ -18,7 +19,7 @@ mod tests;
 use std::time::Duration;
 
 use fleetcap_proto::{
-    LeaseId, LimitName, SlotRef, Version,
+    Capabilities, LeaseId, LimitName, SlotId, SlotRef, Version, Window,
     internal::{Cluster, StateImage},
     words::Mode,
 };
@@ -32,6 +33,7 @@ pub use limit::{Definition, Limit, Loosest, Temporary};
 use limits::Edit;
 pub use limits::{Limits, MAX_LIMITS};
 pub use members::{Member, Members};
+pub use rates::Spent;
 pub use settings::{Class, Patch, Settings, UNCAPPED};
 pub use stored::Unreadable;
 
@@ -71,7 +73,16 @@ pub enum Applied {
     CapabilitiesSet(LeaseId),
     LeaseShortened(LeaseId),
     LeaseEvicted(LeaseId),
-    LeaseEnded { lease: LeaseId, forced: bool },
+    LeaseEnded {
+        lease: LeaseId,
+        forced: bool,
+    },
+    /// Its limit has its spent permits, if there were any, under this index.
+    LeaseClosed {
+        lease: LeaseId,
+        index: u64,
+    },
+    SpentForgotten(LimitName),
 }
 
 impl State {
@@ -112,8 +123,8 @@ impl State {
             }
             Change::MarkEnforced { name, version } => self.limits.mark_enforced(name, version),
             Change::OpenLease(open) => {
-                let (id, lifetime) =
-                    (LeaseId(index), self.check_can_open(&open.limit)?.settings().lease_lifetime());
+                let limit = self.check_can_open(&open.limit, open.capabilities)?;
+                let (id, lifetime) = (LeaseId(index), limit.settings().lease_lifetime());
                 // Not checked before the proposal, since a restored cluster's first entries raise its version.
                 if self.restore_wait.is_some() && self.version < Version::SHORTER_WAITS {
                     return Err(Fault::restoring());
@@ -141,14 +152,18 @@ impl State {
                 None => Applied::Nothing,
             },
             Change::EndLease(lease) => self.end_lease(lease, false),
+            Change::CloseLease { lease, spent } => self.close_lease(index, lease, spent),
+            Change::ForgetSpent { limit, indexes } => {
+                indexes.into_iter().for_each(|index| self.limits.forget_spent(&limit, index));
+                self.finish_if_unleased(&limit);
+                Applied::SpentForgotten(limit)
+            }
             Change::ChangeMember { raft_id, member } => {
                 self.members.change(raft_id, member);
                 Applied::MemberChanged
             }
             Change::EndRestoreWait => {
-                self.restore_wait = None;
-                let names: Vec<_> = self.limits.after("").map(|(name, _)| name.clone()).collect();
-                names.iter().for_each(|name| self.limits.finish_if_unleased(name));
+                self.end_restore_wait(index);
                 Applied::RestoreWaitEnded
             }
             Change::Noop => Applied::Nothing,
@@ -164,8 +179,14 @@ impl State {
         Ok(self.limits.plan_apply(limits, prune)?.into_iter().map(|edit| edit.revision).collect())
     }
 
-    pub fn check_can_open(&self, name: &LimitName) -> Result<&Limit, Fault> {
+    pub fn check_can_open(&self, name: &LimitName, capabilities: Capabilities) -> Result<&Limit, Fault> {
         let limit = self.limits.live(name)?;
+        // It would use a permit again as soon as its call had ended.
+        if limit.window().is_some() && !capabilities.includes(Capabilities::RATES) {
+            return Err(Fault::Precondition(format!(
+                "\"{name}\" is a rate, and this agent is too old to keep one; upgrade it"
+            )));
+        }
         if limit.leases.len() >= MAX_LEASES_PER_LIMIT {
             return Err(Fault::Exhausted(format!("a limit has at most {MAX_LEASES_PER_LIMIT} leases")));
         }
@@ -188,7 +209,7 @@ impl State {
     }
 
     pub fn record_count(&self) -> usize {
-        self.limits.count() + self.leases.count() + self.leases.ceiling_count()
+        self.limits.count() + self.limits.spent_batches() + self.leases.count() + self.leases.ceiling_count()
     }
 
     /// Set after a restore: a leader opens no lease on a limit that enforces until it has led for so long.
@@ -207,7 +228,8 @@ impl State {
 
     /// What a backup keeps: the limits, with what pods may be acting on, and the history.
     pub fn encode_for_backup(&self) -> Vec<u8> {
-        let StateImage { limits, history, .. } = self.image();
+        let StateImage { mut limits, history, .. } = self.image();
+        limits.values_mut().for_each(|limit| limit.spent.clear());
         let cluster_version = Some(self.version_of_limits().0).filter(|version| *version > Version::FIRST.0);
         StateImage { limits, history, cluster_version, ..Default::default() }.encode_to_vec()
     }
@@ -281,6 +303,32 @@ impl State {
         self.limits.remove_lease(&lease.limit, id);
         self.finish_if_unleased(&lease.limit);
         Applied::LeaseEnded { lease: id, forced }
+    }
+
+    fn close_lease(&mut self, index: u64, id: LeaseId, spent: Vec<(SlotId, u32, Duration)>) -> Applied {
+        let Some(lease) = self.leases.get(id) else { return Applied::Nothing };
+        // A slot with no ceiling has no permits.
+        let batch = |(slot, permits, left): (_, u32, _)| {
+            let ceiling = lease.ceilings.get(&slot)?;
+            Some(Spent { name: ceiling.name.clone(), permits: permits.min(ceiling.permits), left })
+        };
+        self.limits.add_spent(&lease.limit, index, spent.into_iter().filter_map(batch).collect());
+        self.end_lease(id, false);
+        Applied::LeaseClosed { lease: id, index }
+    }
+
+    /// The old cluster's pods have begun their last calls, and each rate now waits for those to leave its window. A
+    /// wait of zero says that they stopped long ago.
+    fn end_restore_wait(&mut self, index: u64) {
+        let has_waited = self.restore_wait.take().is_some_and(|wait| !wait.is_zero());
+        let cooling = |limit: &Limit| {
+            limit.window().filter(|_| has_waited && limit.loosest.mode == Mode::Enforce).map(Window::cooling)
+        };
+        let all: Vec<_> = self.limits.after("").map(|(name, limit)| (name.clone(), cooling(limit))).collect();
+        for (name, cooling) in all {
+            self.limits.add_spent(&name, index, cooling.map(Spent::before_restore).into_iter().collect());
+            self.limits.finish_if_unleased(&name);
+        }
     }
 
     /// After a restore, pods may have leases from the cluster that the backup came from.

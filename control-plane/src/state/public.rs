@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, str::FromStr, time::Duration};
 
 use fleetcap_proto::{
-    LimitName,
-    bounds::{MAX_CLASSES, MAX_CONCURRENT, MAX_KEY_BYTES},
+    LimitName, Rate,
+    bounds::{LONGEST_WINDOW, MAX_CLASSES, MAX_CONCURRENT, MAX_KEY_BYTES},
     internal::KeyOverrides,
     v1::{self, SetLimitRequest},
     words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
@@ -17,6 +17,7 @@ use crate::fault::{Fault, parse_name};
 const LEASE_TTL_SECONDS: RangeInclusive<u64> = 1..=3_600;
 const GRACE_SECONDS: RangeInclusive<u64> = 0..=86_400;
 const PAUSE_SECONDS: RangeInclusive<u64> = 1..=86_400;
+const MARGIN_SECONDS: RangeInclusive<u64> = 0..=LONGEST_WINDOW.as_secs();
 const REVERT_SECONDS: RangeInclusive<u64> = 1..=30 * 86_400;
 const COUNTS: RangeInclusive<u32> = 0..=MAX_CONCURRENT;
 const SHARES: RangeInclusive<u32> = 1..=1_000;
@@ -53,6 +54,8 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
     let SetLimitRequest {
         name,
         max_concurrent,
+        max_rate,
+        rate_margin,
         lease_ttl,
         grace,
         on_outage,
@@ -71,8 +74,16 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
     } = request;
     let name = parse_name("name", name)?;
     let revert_after = check_time("revert_after", *revert_after, REVERT_SECONDS)?;
+    if max_concurrent.is_some() && max_rate.is_some() {
+        return Err(Fault::invalid(
+            "max_rate",
+            "a limit has this or max_concurrent, and not both; make two limits",
+        ));
+    }
     let given = Patch {
         max_concurrent: within("max_concurrent", *max_concurrent, COUNTS)?,
+        max_rate: max_rate.as_deref().map(check_rate).transpose()?.map(Some),
+        rate_margin: check_time("rate_margin", *rate_margin, MARGIN_SECONDS)?.map(Some),
         lease_ttl: check_time("lease_ttl", *lease_ttl, LEASE_TTL_SECONDS)?,
         grace: check_time("grace", *grace, GRACE_SECONDS)?,
         on_outage: one_of("on_outage", on_outage.as_deref(), [OnOutage::Stop, OnOutage::Hold])?,
@@ -98,8 +109,8 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
     for field in clear {
         let Some(default) = default_of(field).filter(|it| it.clone().except(&given) == *it) else {
             let remedy = "name only lease_ttl, grace, on_outage, mode, classes, per_key_max, key_overrides, \
-                          fairness, on_pushback, pushback_scope, max_pause or min_concurrent, and none that the \
-                          request also sets";
+                          fairness, on_pushback, pushback_scope, max_pause, min_concurrent or rate_margin, and \
+                          none that the request also sets";
             return Err(Fault::invalid("clear", format!("{} cannot be cleared; {remedy}", quoted(field))));
         };
         patch = patch.or(default);
@@ -112,6 +123,7 @@ pub fn show_limit(name: &LimitName, limit: &Limit) -> v1::Limit {
     let temporary = limit.definition.temporary.as_ref();
     v1::Limit {
         version: limit.version,
+        rate_in_force: limit.in_force().max_rate.map(|rate| rate.to_string()).unwrap_or_default(),
         reverts_at: temporary.and_then(|temporary| timestamp(temporary.until_unix_ms)),
         reverts_to: temporary.map(|_| show_settings(name, limit.definition.lasting()).into_settings()),
         ..show_settings(name, limit.settings().clone())
@@ -145,6 +157,8 @@ pub fn timestamp(unix_ms: u64) -> Option<prost_types::Timestamp> {
 fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
     let Settings {
         max_concurrent,
+        max_rate,
+        rate_margin,
         lease_ttl,
         grace,
         on_outage,
@@ -167,7 +181,9 @@ fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
     };
     v1::Limit {
         name: name.to_string(),
-        max_concurrent: Some(max_concurrent),
+        max_concurrent: max_rate.is_none().then_some(max_concurrent),
+        max_rate: max_rate.map(|rate| rate.to_string()),
+        rate_margin: rate_margin.and_then(|margin| margin.try_into().ok()),
         lease_ttl: lease_ttl.try_into().ok(),
         grace: grace.try_into().ok(),
         on_outage: on_outage.to_string(),
@@ -188,6 +204,8 @@ fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
 fn default_of(field: &str) -> Option<Patch> {
     let Patch {
         max_concurrent: _,
+        max_rate: _,
+        rate_margin,
         lease_ttl,
         grace,
         on_outage,
@@ -215,8 +233,14 @@ fn default_of(field: &str) -> Option<Patch> {
         "pushback_scope" | "pushbackScope" => Patch { pushback_scope, ..none },
         "max_pause" | "maxPause" => Patch { max_pause, ..none },
         "min_concurrent" | "minConcurrent" => Patch { min_concurrent, ..none },
+        "rate_margin" | "rateMargin" => Patch { rate_margin, ..none },
         _ => return None,
     })
+}
+
+fn check_rate(text: &str) -> Result<Rate, Fault> {
+    text.parse()
+        .map_err(|problem| Fault::invalid("max_rate", format!("{} is not allowed: {problem}", quoted(text))))
 }
 
 fn check_classes(given: &[v1::Class]) -> Result<BTreeMap<String, Class>, Fault> {

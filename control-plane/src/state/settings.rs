@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{
-    Capabilities, Version,
+    Capabilities, Rate, Version, Window,
     timing::DEFAULT_MAX_PAUSE,
     words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
@@ -68,6 +68,8 @@ macro_rules! settings {
 
 settings! {
     max_concurrent: u32 = 0,
+    max_rate: Option<Rate> = None,
+    rate_margin: Option<Duration> = None,
     lease_ttl: Duration = Duration::from_secs(10),
     grace: Duration = Duration::from_secs(5),
     on_outage: OnOutage = OnOutage::Stop,
@@ -97,6 +99,11 @@ impl Default for Class {
 }
 
 impl Patch {
+    /// Whether it has what a limit is created with.
+    pub fn has_cap(&self) -> bool {
+        self.max_concurrent.is_some() || self.max_rate.flatten().is_some()
+    }
+
     /// The oldest cluster version that can apply it. An older node drops a field, which does no harm to a default.
     pub fn version(&self) -> Version {
         self.without_defaults().version_to_revert()
@@ -106,6 +113,8 @@ impl Patch {
     pub fn version_to_revert(&self) -> Version {
         let Self {
             max_concurrent: _,
+            max_rate,
+            rate_margin,
             lease_ttl: _,
             grace: _,
             on_outage: _,
@@ -124,6 +133,7 @@ impl Patch {
             || max_pause.is_some()
             || min_concurrent.is_some();
         match () {
+            () if max_rate.is_some() || rate_margin.is_some() => Version::RATES,
             () if has_pushback => Version::PUSHBACK,
             () if fairness.is_some() => Version::FAIRNESS,
             () => Version::FIRST,
@@ -132,9 +142,26 @@ impl Patch {
 }
 
 impl Settings {
-    /// How long a pod's calls can outlast its last renewal.
+    /// How many permits the limit has.
+    pub fn cap(&self) -> u32 {
+        self.max_rate.map_or(self.max_concurrent, |rate| rate.calls)
+    }
+
+    pub(super) fn with_cap(self, calls: u32) -> Self {
+        match self.max_rate {
+            Some(rate) => Self { max_rate: Some(Rate { calls, ..rate }), ..self },
+            None => Self { max_concurrent: calls, ..self },
+        }
+    }
+
+    /// `None` unless the limit is a rate.
+    pub fn window(&self) -> Option<Window> {
+        self.max_rate.map(|rate| Window::new(rate.window, self.rate_margin))
+    }
+
+    /// How long a pod's calls can outlast its last renewal. On a rate only their beginnings count.
     pub fn lease_lifetime(&self) -> Duration {
-        self.lease_ttl + self.grace
+        if self.max_rate.is_some() { self.lease_ttl } else { self.lease_ttl + self.grace }
     }
 
     /// What an agent must be able to do to obey them, each with its setting as operators write it.
@@ -144,6 +171,8 @@ impl Settings {
             on_outage,
             mode,
             on_pushback,
+            max_rate,
+            rate_margin: _,
             max_concurrent: _,
             lease_ttl: _,
             grace: _,
@@ -156,6 +185,7 @@ impl Settings {
             min_concurrent: _,
         } = self;
         let requirements = [
+            (max_rate.is_some(), Capabilities::RATES, "max_rate"),
             (*on_outage == OnOutage::Hold, Capabilities::HOLD, "on_outage: hold"),
             (*mode == Mode::Observe, Capabilities::OBSERVE, "mode: observe"),
             (*on_pushback != OnPushback::Ignore, Capabilities::PUSHBACK, "on_pushback"),

@@ -91,9 +91,9 @@ fn a_stale_enforced_mark_is_ignored_even_when_the_cap_is_the_same_again() {
     log.set_cap(2);
     let second = log.set_cap(1);
     log.mark_enforced(first);
-    assert_eq!(log.limit().loosest.max_concurrent, 2);
+    assert_eq!(log.limit().loosest.cap, 2);
     log.mark_enforced(second);
-    assert_eq!(log.limit().loosest.max_concurrent, 1);
+    assert_eq!(log.limit().loosest.cap, 1);
 }
 
 #[test]
@@ -114,10 +114,7 @@ fn a_limit_made_again_inherits_the_tombstones_promise_and_leases_but_not_its_set
     let lease = log.open();
     log.delete();
     log.set_cap(10);
-    assert_eq!(
-        (log.limit().loosest.max_concurrent, log.limit().settings().grace),
-        (50, Settings::default().grace)
-    );
+    assert_eq!((log.limit().loosest.cap, log.limit().settings().grace), (50, Settings::default().grace));
     assert!(log.limit().leases.contains(&lease));
 
     log.delete();
@@ -206,6 +203,54 @@ fn the_entries_of_version_2_keep_their_bytes() {
         (Change::SetCapabilities(lease, Capabilities(5)), &[0x82, 1, 4, 8, 7, 16, 5]),
         (Change::ShortenLease { lease, version: 9 }, &[0x8a, 1, 4, 8, 7, 16, 9]),
         (Change::LowerCeilings(vec![(SlotRef::new(7, 3), 2)]), &[0x92, 1, 8, 10, 6, 8, 7, 16, 3, 24, 2]),
+    ] {
+        let command = Command { change: Some(change), ..Default::default() };
+        assert_eq!(Command::decode(bytes).unwrap(), command);
+        assert_eq!(command.encode(), bytes);
+    }
+}
+
+fn rate(text: &str) -> Patch {
+    Patch { max_rate: Some(Some(text.parse().unwrap())), ..Default::default() }
+}
+
+#[test]
+fn a_limit_is_a_rate_or_not_for_life_and_a_refused_change_changes_nothing() {
+    let cap = |calls| Patch { max_concurrent: Some(calls), ..Default::default() };
+    let margin = Patch { rate_margin: Some(Some(Duration::ZERO)), ..Default::default() };
+    let hold = Patch { on_outage: Some(OnOutage::Hold), ..Default::default() };
+    for (first, is_deleted, second, problem) in [
+        (cap(5), false, rate("5/s"), "max_rate: the limit has max_concurrent"),
+        (rate("5/s"), false, cap(0), "max_concurrent: the limit has max_rate"),
+        (cap(5), true, rate("5/s"), "a deleted limit of this name had max_concurrent"),
+        (cap(5), false, margin.or(cap(5)), "rate_margin: it is only for"),
+        (rate("5/s"), false, hold.or(rate("5/s")), "a rate cannot be kept under hold"),
+        (rate("5/s"), false, classes(&[("a", 6, None)]).or(rate("5/s")), "max_rate is 5/1s"),
+    ] {
+        let mut log = Log::default();
+        log.set(first).unwrap();
+        if is_deleted {
+            log.open();
+            log.delete();
+        }
+        let before = log.state.clone();
+        let file =
+            Change::ApplyLimits { limits: vec![(name(), second.clone())], prune: true, more_follow: false };
+        for refusal in [log.set(second), log.apply(file)].map(Result::unwrap_err) {
+            assert!(refusal.to_string().contains(problem) && log.state == before, "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn the_entries_of_version_4_keep_their_bytes() {
+    let spent = vec![(SlotId(3), 2, Duration::from_millis(5))];
+    for (change, bytes) in [
+        (
+            Change::CloseLease { lease: LeaseId(7), spent },
+            &[0xaa, 1, 10, 8, 7, 18, 6, 8, 3, 16, 2, 24, 5][..],
+        ),
+        (Change::ForgetSpent { limit: name(), indexes: vec![9] }, &[0xb2, 1, 6, 10, 1, b'v', 18, 1, 9]),
     ] {
         let command = Command { change: Some(change), ..Default::default() };
         assert_eq!(Command::decode(bytes).unwrap(), command);

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use fleetcap_proto::{
-    AgentId, Capabilities, LeaseId, SlotName, SlotRef, Version,
+    AgentId, Capabilities, LeaseId, SlotId, SlotName, SlotRef, Version,
     internal::{self as pb, command::Change as Stored},
 };
 use prost::Message;
 
-use super::{Unreadable, load_name, load_named, store_capabilities, store_named};
+use super::{Unreadable, duration, load_name, load_named, millis, store_capabilities, store_named};
 use crate::state::{Author, Change, Command, OpenLease, SetLimit};
 
 impl Command {
@@ -84,6 +84,17 @@ impl From<Change> for Stored {
                 Self::EvictLease(pb::EvictLease { lease_id: lease.0, force })
             }
             Change::EndLease(lease) => Self::EndLease(pb::EndLease { lease_id: lease.0 }),
+            Change::CloseLease { lease, spent } => {
+                let store =
+                    |(SlotId(slot), permits, left)| pb::SpentInSlot { slot, permits, left_ms: millis(left) };
+                Self::CloseLease(pb::CloseLease {
+                    lease_id: lease.0,
+                    spent: spent.into_iter().map(store).collect(),
+                })
+            }
+            Change::ForgetSpent { limit, indexes } => {
+                Self::ForgetSpent(pb::ForgetSpent { limit: limit.to_string(), indexes })
+            }
             Change::ChangeMember { raft_id, member } => {
                 Self::ChangeMember(pb::ChangeMember { raft_id, member: member.map(Into::into) })
             }
@@ -145,6 +156,14 @@ impl TryFrom<Stored> for Change {
                 Self::EvictLease { lease: LeaseId(lease_id), force }
             }
             Stored::EndLease(pb::EndLease { lease_id }) => Self::EndLease(LeaseId(lease_id)),
+            Stored::CloseLease(pb::CloseLease { lease_id, spent }) => {
+                let load =
+                    |pb::SpentInSlot { slot, permits, left_ms }| (SlotId(slot), permits, duration(left_ms));
+                Self::CloseLease { lease: LeaseId(lease_id), spent: spent.into_iter().map(load).collect() }
+            }
+            Stored::ForgetSpent(pb::ForgetSpent { limit, indexes }) => {
+                Self::ForgetSpent { limit: load_name(&limit)?, indexes }
+            }
             Stored::ChangeMember(pb::ChangeMember { raft_id, member }) => {
                 Self::ChangeMember { raft_id, member: member.map(Into::into) }
             }

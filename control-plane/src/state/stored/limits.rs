@@ -1,16 +1,16 @@
 //! Limits, and patches to their settings.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use fleetcap_proto::{
-    internal as pb,
+    Rate, SlotName, internal as pb,
     timing::DEFAULT_MAX_PAUSE,
     words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 use prost::Message;
 
 use super::{convert_values, duration, millis};
-use crate::state::{Definition, Limit, Loosest, Patch, Settings, Temporary};
+use crate::state::{Definition, Limit, Loosest, Patch, Settings, Spent, Temporary};
 
 /// The most that an entry of a map takes beyond its name.
 const ENTRY_OVERHEAD: usize = 10;
@@ -19,6 +19,8 @@ impl From<Patch> for pb::SetLimit {
     fn from(patch: Patch) -> Self {
         let Patch {
             max_concurrent,
+            max_rate,
+            rate_margin,
             lease_ttl,
             grace,
             on_outage,
@@ -34,6 +36,8 @@ impl From<Patch> for pb::SetLimit {
         } = patch;
         Self {
             max_concurrent,
+            max_rate: max_rate.map(|rate| rate.map(store_rate).unwrap_or_default()),
+            rate_margin: rate_margin.map(|margin| pb::Margin { millis: margin.map(millis) }),
             lease_ttl_ms: lease_ttl.map(millis),
             grace_ms: grace.map(millis),
             hold: on_outage.map(|it| it == OnOutage::Hold),
@@ -57,6 +61,8 @@ impl From<pb::SetLimit> for Patch {
     fn from(stored: pb::SetLimit) -> Self {
         let pb::SetLimit {
             max_concurrent,
+            max_rate,
+            rate_margin,
             lease_ttl_ms,
             grace_ms,
             hold,
@@ -75,6 +81,8 @@ impl From<pb::SetLimit> for Patch {
         } = stored;
         Self {
             max_concurrent,
+            max_rate: max_rate.map(load_rate),
+            rate_margin: rate_margin.map(|margin| margin.millis.map(duration)),
             lease_ttl: lease_ttl_ms.map(duration),
             grace: grace_ms.map(duration),
             on_outage: hold.map(on_outage),
@@ -92,10 +100,12 @@ impl From<pb::SetLimit> for Patch {
 }
 
 impl From<&Limit> for pb::LimitRecord {
-    fn from(Limit { definition, version, loosest, deleted, leases: _ }: &Limit) -> Self {
+    fn from(Limit { definition, version, loosest, earlier, deleted, leases: _, spent }: &Limit) -> Self {
         let Definition { settings, temporary } = definition.clone();
         let Settings {
             max_concurrent,
+            max_rate,
+            rate_margin,
             lease_ttl,
             grace,
             on_outage,
@@ -110,13 +120,17 @@ impl From<&Limit> for pb::LimitRecord {
             min_concurrent,
         } = settings;
         let Loosest {
-            max_concurrent: promised,
+            cap: promised,
             on_outage: loosest_on_outage,
             mode: loosest_mode,
             has_higher_class_or_key_cap,
         } = *loosest;
         Self {
             max_concurrent,
+            max_rate: max_rate.map(store_rate),
+            rate_margin_ms: rate_margin.map(millis),
+            earlier: earlier.clone().map(|earlier| Patch::from(*earlier).into()),
+            spent: spent.iter().map(|(index, batches)| (*index, store_spent(batches))).collect(),
             lease_ttl_ms: millis(lease_ttl),
             grace_ms: millis(grace),
             hold: on_outage == OnOutage::Hold,
@@ -144,6 +158,10 @@ impl From<pb::LimitRecord> for Limit {
     fn from(stored: pb::LimitRecord) -> Self {
         let pb::LimitRecord {
             max_concurrent,
+            max_rate,
+            rate_margin_ms,
+            earlier,
+            spent,
             lease_ttl_ms,
             grace_ms,
             hold,
@@ -166,6 +184,8 @@ impl From<pb::LimitRecord> for Limit {
         } = stored;
         let settings = Settings {
             max_concurrent,
+            max_rate: max_rate.and_then(load_rate),
+            rate_margin: rate_margin_ms.map(duration),
             lease_ttl: duration(lease_ttl_ms),
             grace: duration(grace_ms),
             on_outage: on_outage(hold),
@@ -180,13 +200,15 @@ impl From<pb::LimitRecord> for Limit {
             min_concurrent: min_concurrent.unwrap_or(1),
         };
         let loosest = Loosest {
-            max_concurrent: promised,
+            cap: promised,
             on_outage: on_outage(promised_hold),
             mode: mode(promised_observe),
             has_higher_class_or_key_cap: promised_looser_parts,
         };
         let definition = Definition { settings, temporary: temporary.map(Into::into) };
-        Self { definition, version, loosest, deleted, leases: BTreeSet::new() }
+        let earlier = earlier.map(|earlier| Settings::default().with(earlier.into()).into());
+        let spent = spent.into_iter().map(|(index, stored)| (index, load_spent(stored))).collect();
+        Self { definition, version, loosest, earlier, deleted, leases: BTreeSet::new(), spent }
     }
 }
 
@@ -213,6 +235,33 @@ impl From<pb::Temporary> for Temporary {
     fn from(pb::Temporary { lasting, until_unix_ms }: pb::Temporary) -> Self {
         Self { displaced: lasting.unwrap_or_default().into(), until_unix_ms }
     }
+}
+
+fn store_rate(Rate { calls, window }: Rate) -> pb::RateRecord {
+    pb::RateRecord { calls, window_ms: millis(window) }
+}
+
+fn load_rate(pb::RateRecord { calls, window_ms }: pb::RateRecord) -> Option<Rate> {
+    (window_ms > 0).then_some(Rate { calls, window: duration(window_ms) })
+}
+
+fn store_spent(batches: &[Spent]) -> pb::SpentRecords {
+    let store = |Spent { name: SlotName { class, key }, permits, left }: &Spent| pb::SpentRecord {
+        class: class.to_string(),
+        key: key.to_string(),
+        permits: *permits,
+        left_ms: millis(*left),
+    };
+    pb::SpentRecords { batches: batches.iter().map(store).collect() }
+}
+
+fn load_spent(pb::SpentRecords { batches }: pb::SpentRecords) -> Arc<[Spent]> {
+    let load = |pb::SpentRecord { class, key, permits, left_ms }| Spent {
+        name: SlotName::unchecked(&class, &key),
+        permits,
+        left: duration(left_ms),
+    };
+    batches.into_iter().map(load).collect()
 }
 
 fn on_outage(hold: bool) -> OnOutage {
