@@ -41,6 +41,16 @@ struct Entry {
 #[derive(Debug, Default)]
 struct LeaseTotals(BTreeMap<LeaseId, u64>);
 
+/// Spent permits that belong to no slot. They count in their sums until they are freed.
+#[derive(Debug)]
+#[must_use]
+pub struct Unleased {
+    pub name: SlotName,
+    permits: u32,
+    /// Their lease was attached in this term, so they become spare (R9).
+    was_attached: bool,
+}
+
 /// What a grant was paid from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -62,6 +72,12 @@ impl Entry {
     /// R3: the next leader may inherit any prefix of what has been proposed.
     fn ceiling_in_force(&self) -> u32 {
         self.proposed_ceilings.iter().copied().fold(self.applied_ceiling, u32::min)
+    }
+}
+
+impl Unleased {
+    pub fn permits(&self) -> u32 {
+        self.permits
     }
 }
 
@@ -136,6 +152,30 @@ impl Ledger {
         self.sums.change(&name, |sum| if attached { sum.release(count) } else { sum.remove_unheard(count) });
         self.sums.remove_slot(&name);
         self.by_lease.change(slot, count, 0);
+    }
+
+    /// Keeps up to so many of a slot's permits counted when its lease has ended. `None` if it is unheard.
+    pub fn keep_spent(&mut self, slot: SlotRef, permits: u32) -> Option<Unleased> {
+        let entry = self.entries.get_mut(&slot).filter(|entry| entry.attached)?;
+        let permits = permits.min(entry.count);
+        entry.count -= permits;
+        self.by_lease.change(slot, permits, 0);
+        self.sums.add_slot(&entry.name);
+        Some(Unleased { name: entry.name.clone(), permits, was_attached: true })
+    }
+
+    pub fn inherit_spent(&mut self, name: SlotName, permits: u32) -> Unleased {
+        self.sums.add_slot(&name);
+        self.sums.change(&name, |sum| sum.add_inherited(permits));
+        Unleased { name, permits, was_attached: false }
+    }
+
+    /// They have cooled.
+    pub fn free_spent(&mut self, Unleased { name, permits, was_attached }: Unleased) {
+        self.sums.change(&name, |sum| {
+            if was_attached { sum.release(permits) } else { sum.remove_inherited(permits) }
+        });
+        self.sums.remove_slot(&name);
     }
 
     /// Raises a count, if the ceiling and every sum that the slot belongs to allow it.

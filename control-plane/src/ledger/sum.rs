@@ -11,6 +11,8 @@ pub struct Sum {
     attached: u64,
     /// Ceilings, whose slack can put the sum far over the cap.
     unheard: u64,
+    /// A rate's permits that were spent under leases of earlier terms. Like ceilings, they never become spare.
+    inherited: u64,
     /// Permits that attached leases gave back in this term, which no unheard lease can have.
     spare: u32,
 }
@@ -39,6 +41,14 @@ impl Sum {
 
     pub fn remove_unheard(&mut self, count: u32) {
         self.unheard -= u64::from(count);
+    }
+
+    pub fn add_inherited(&mut self, count: u32) {
+        self.inherited += u64::from(count);
+    }
+
+    pub fn remove_inherited(&mut self, count: u32) {
+        self.inherited -= u64::from(count);
     }
 
     pub fn add_attached(&mut self, count: u32) {
@@ -77,7 +87,7 @@ impl Sum {
     }
 
     pub fn counted(&self) -> u64 {
-        self.attached + self.unheard
+        self.attached + self.unheard + self.inherited
     }
 
     pub fn has_unheard(&self) -> bool {

@@ -61,7 +61,7 @@ impl Class {
 impl Sums {
     pub fn configure(&mut self, settings: &Settings, enforced: bool) {
         (self.settings, self.enforced) = (settings.clone(), enforced);
-        self.total.set_cap(settings.max_concurrent, enforced);
+        self.total.set_cap(settings.cap(), enforced);
         self.classes.retain(|name, class| class.slots > 0 || settings.classes.contains_key(&**name));
         for name in settings.classes.keys() {
             self.classes.entry(name.as_str().into()).or_default();
@@ -227,7 +227,7 @@ impl Sums {
 
 fn terms_of(settings: &Settings, usable_cap: u32, class: &str) -> ClassTerms {
     // A soft cap shrinks what is reserved and what is not alike, so that it shuts no class out.
-    let all = settings.total_reserved().max(settings.max_concurrent.into()).max(1);
+    let all = settings.total_reserved().max(settings.cap().into()).max(1);
     let scaled = |permits: u32| (u64::from(permits) * u64::from(usable_cap) / all) as u32;
     let defined = settings.classes.get(class).copied().unwrap_or_default();
     ClassTerms {

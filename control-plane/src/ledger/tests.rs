@@ -34,6 +34,21 @@ fn an_unheard_lease_counts_at_its_ceiling() {
 }
 
 #[test]
+fn spent_permits_become_spare_only_if_their_lease_was_attached() {
+    let mut ledger = inherited(10, &[10, 10]);
+    ledger.attach(slot(0), 4).unwrap();
+    let (of_attached, of_earlier_term) =
+        (ledger.keep_spent(slot(0), 3).unwrap(), ledger.inherit_spent(SlotName::default(), 2));
+    ledger.remove(slot(0));
+    assert_eq!(free(&ledger), 1);
+    // An earlier leader may have granted these again, to the lease that is unheard.
+    ledger.free_spent(of_earlier_term);
+    assert_eq!(free(&ledger), 1);
+    ledger.free_spent(of_attached);
+    assert_eq!(free(&ledger), 4);
+}
+
+#[test]
 fn a_raised_ceiling_counts_only_once_applied() {
     let mut ledger = inherited(10, &[0]);
     ledger.attach(slot(0), 0).unwrap();
