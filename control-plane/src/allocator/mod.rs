@@ -203,6 +203,10 @@ impl Allocator {
         self.index.load.demand()
     }
 
+    pub fn queued(&self) -> u64 {
+        self.index.load.queued
+    }
+
     pub fn dialect(&self, slot: SlotRef) -> Option<Dialect> {
         self.index.get(slot).map(|slot| slot.dialect)
     }

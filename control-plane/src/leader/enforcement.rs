@@ -1,8 +1,8 @@
 //! How far one limit's fleet is from obeying its settings (R8).
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
-use fleetcap_proto::LeaseId;
+use fleetcap_proto::{LeaseId, Moment, Window, words::Mode};
 
 use crate::state::Limit;
 
@@ -10,8 +10,14 @@ use crate::state::Limit;
 pub struct Enforcement {
     version: u64,
     stage: Stage,
-    /// Set if the limit went from `hold` to `stop`, or from `observe` to `enforce`: the leases that may not know.
+    /// Set if the limit went from `hold` to `stop`, from `observe` to `enforce`, or to a longer window: the leases that
+    /// may not know.
     unacknowledged: Option<BTreeSet<LeaseId>>,
+    /// A new lease on a rate has the present window from its start.
+    is_known_to_new_leases: bool,
+    /// The window that must pass, if any.
+    window: Option<Window>,
+    wait: Wait,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -22,12 +28,33 @@ enum Stage {
     Enforced,
 }
 
+/// For a rate's window to pass, once every lease has acknowledged.
+#[derive(Clone, Copy, Default)]
+enum Wait {
+    For(Duration),
+    Until(Moment),
+    #[default]
+    Over,
+}
+
 impl Enforcement {
-    pub fn new(limit: &Limit) -> Self {
+    /// For the limit's next version. A change that leaves the window alone does not start the wait for it again.
+    pub fn followed_by(&self, limit: &Limit) -> Self {
+        let window = limit.window().filter(|_| limit.awaits_a_window());
+        let is_under_way = window.is_some() && window == self.window && !matches!(self.wait, Wait::For(_));
+        let is_known_to_new_leases = window.is_some() && limit.loosest.mode == Mode::Enforce;
+        let awaits_leases = limit.awaits_acknowledgements() && !(is_under_way && is_known_to_new_leases);
         Self {
             version: limit.version,
             stage: if limit.is_obeyed() { Stage::Enforced } else { Stage::Draining },
-            unacknowledged: limit.awaits_acknowledgements().then(|| limit.leases.clone()),
+            unacknowledged: awaits_leases.then(|| limit.leases.clone()),
+            is_known_to_new_leases,
+            window,
+            wait: if is_under_way {
+                self.wait
+            } else {
+                window.map_or(Wait::Over, |it| Wait::For(it.cooling()))
+            },
         }
     }
 
@@ -41,7 +68,10 @@ impl Enforcement {
 
     /// A pod that was observing goes on doing so until it has its next lease's terms.
     pub fn add_lease(&mut self, lease: LeaseId) {
-        self.unacknowledged.as_mut().map(|leases| leases.insert(lease));
+        self.unacknowledged
+            .as_mut()
+            .filter(|_| !self.is_known_to_new_leases)
+            .map(|leases| leases.insert(lease));
     }
 
     /// It has acknowledged the version, or has ended.
@@ -50,11 +80,22 @@ impl Enforcement {
     }
 
     /// The version to mark enforced, once, when the fleet has come to obey it.
-    pub fn newly_obeyed(&mut self, counts_fit: impl FnOnce() -> bool) -> Option<u64> {
+    pub fn newly_obeyed(&mut self, now: Moment, counts_fit: impl FnOnce() -> bool) -> Option<u64> {
         let acknowledged = self.unacknowledged.as_ref().is_none_or(BTreeSet::is_empty);
-        (self.stage == Stage::Draining && acknowledged && counts_fit()).then(|| {
+        self.wait = match self.wait {
+            Wait::For(time) if acknowledged => Wait::Until(now + time),
+            Wait::Until(end) if now >= end => Wait::Over,
+            wait => wait,
+        };
+        let has_waited = matches!(self.wait, Wait::Over);
+        (self.stage == Stage::Draining && acknowledged && has_waited && counts_fit()).then(|| {
             self.stage = Stage::Proposed;
             self.version
         })
+    }
+
+    /// `None` unless it is waiting for a window to pass.
+    pub fn wait_ends(&self) -> Option<Moment> {
+        if let Wait::Until(end) = self.wait { Some(end) } else { None }
     }
 }

@@ -3,11 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use fleetcap_proto::{Capabilities, LeaseId, LimitName, Moment, SlotId, timing::with_clock_margin};
 
-use crate::state::{Lease, State};
+use crate::state::{Lease, Limit, State};
 
 #[derive(Default)]
 pub struct Leases {
@@ -59,9 +60,10 @@ impl LeaseState {
         !self.ending && !self.evicted && !self.leaving
     }
 
-    /// From then on it can have no calls left, unless it is renewed.
-    pub fn expires_at(&self, record: &Lease) -> Moment {
-        self.renewed_at + with_clock_margin(record.longest_lifetime)
+    /// From then on it can have no calls left, and its spent permits have cooled, unless it is renewed.
+    pub fn expires_at(&self, record: &Lease, state: &State) -> Moment {
+        let cooling = state.limits.get(&record.limit).map_or(Duration::ZERO, Limit::cooling);
+        self.renewed_at + with_clock_margin(record.longest_lifetime + cooling)
     }
 }
 
@@ -75,7 +77,7 @@ impl Leases {
     }
 
     /// Starts timing a lease, as if it had just been renewed.
-    pub(super) fn add(&mut self, now: Moment, id: LeaseId, record: &Lease) {
+    pub(super) fn add(&mut self, now: Moment, id: LeaseId, record: &Lease, state: &State) {
         let lease = LeaseState {
             limit: record.limit.clone(),
             pod: record.pod.clone(),
@@ -93,7 +95,7 @@ impl Leases {
         self.by_id.insert(id, lease);
         self.reserve(&record.caller);
         self.set_slots(id, record.ceilings.keys().filter(|slot| **slot != SlotId::DEFAULT).count());
-        self.check_again(id, record);
+        self.check_again(id, record, state);
     }
 
     pub(super) fn remove(&mut self, id: LeaseId) -> Option<LeaseState> {
@@ -146,11 +148,11 @@ impl Leases {
             .is_some_and(|it| std::mem::replace(&mut it.settled_version, version) != version)
     }
 
-    /// Its lifetime has been shortened.
+    /// Its lifetime, or its limit's window, has been shortened.
     pub(super) fn reschedule(&mut self, id: LeaseId, state: &State) {
         if let (Some(lease), Some(record)) = (self.by_id.get(&id), state.leases.get(id)) {
             self.expiry_checks.remove(&(lease.check_at, id));
-            self.check_again(id, record);
+            self.check_again(id, record, state);
         }
     }
 
@@ -159,8 +161,8 @@ impl Leases {
         while self.next_timeout() <= now {
             let (_, id) = self.expiry_checks.pop_first()?;
             let (Some(lease), Some(record)) = (self.by_id.get(&id), state.leases.get(id)) else { continue };
-            if lease.expires_at(record) > now {
-                self.check_again(id, record);
+            if lease.expires_at(record, state) > now {
+                self.check_again(id, record, state);
             } else if !lease.ending {
                 return Some(id);
             }
@@ -172,9 +174,9 @@ impl Leases {
         self.expiry_checks.first().map_or(Moment::NEVER, |(at, _)| *at)
     }
 
-    fn check_again(&mut self, id: LeaseId, record: &Lease) {
+    fn check_again(&mut self, id: LeaseId, record: &Lease, state: &State) {
         let Some(lease) = self.by_id.get_mut(&id) else { return };
-        lease.check_at = lease.expires_at(record);
+        lease.check_at = lease.expires_at(record, state);
         self.expiry_checks.insert((lease.check_at, id));
     }
 }

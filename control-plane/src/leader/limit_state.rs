@@ -4,10 +4,17 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{
     Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
-    v1::{Borrow, Calls, Grant, Paused, Pushback, Report, Return},
+    v1::{Borrow, Calls, Cap, Grant, Paused, Pushback, Report, Return, ToAgent},
+    whole_millis,
 };
 
-use super::{attach::Holdings, enforcement::Enforcement, pod_names::PodNames};
+use super::{
+    attach::Holdings,
+    enforcement::Enforcement,
+    forecast::{Forecast, Holder},
+    pod_names::PodNames,
+    spent::{ClosedLeases, Closing},
+};
 use crate::{
     allocator::{Allocator, LedgerAccess, Order},
     ledger::{Ledger, Overdrawn},
@@ -24,6 +31,8 @@ pub struct LimitState {
     open_slots: BTreeMap<SlotRef, Reading>,
     enforcement: Enforcement,
     pods: PodNames,
+    closed: ClosedLeases,
+    forecast: Forecast,
     orders: Vec<Order>,
 }
 
@@ -48,6 +57,15 @@ impl LimitState {
 
     pub fn reactions(&self) -> &Reactions {
         &self.reactions
+    }
+
+    pub fn closed_leases(&self) -> &ClosedLeases {
+        &self.closed
+    }
+
+    /// When a rate's change can be enforced, if every pod has acknowledged it.
+    pub fn window_passes_at(&self) -> Option<Moment> {
+        self.enforcement.wait_ends()
     }
 
     /// `None` unless the slot is open.
@@ -83,6 +101,15 @@ impl LimitState {
         }
         self.enforcement.add_lease(id);
         self.pods.add(now, id, lease.pod.clone(), self.ledger.held_by(id));
+    }
+
+    /// `lease` is the one that the entry closed, if that has yet to be removed.
+    pub(super) fn add_spent(&mut self, closing: Closing, lease: Option<LeaseId>, limit: &Limit) {
+        self.closed.add(closing, lease, limit, &mut self.ledger, &mut self.forecast);
+    }
+
+    pub(super) fn take_cooled(&mut self) -> Vec<u64> {
+        self.closed.take_cooled()
     }
 
     pub(super) fn remove_lease(&mut self, id: LeaseId) {
@@ -183,6 +210,7 @@ impl LimitState {
             };
             self.allocator.handle_report(now, slot, report);
             self.update_allowance(slot);
+            self.expect_cooled(now, slot, report.cools_in_ms);
         }
     }
 
@@ -227,6 +255,7 @@ impl LimitState {
             .into_iter()
             .for_each(|name| self.allocator.handle_return(now, slot, name, returned));
         self.open_slots.entry(slot).and_modify(|reading| reading.in_flight = returned.in_flight);
+        self.expect_cooled(now, slot, returned.cools_in_ms);
         Ok(())
     }
 
@@ -244,6 +273,8 @@ impl LimitState {
     /// Lets the allocator act on whatever has changed, and gives all that must be done, and told to every pod.
     pub(super) fn act(&mut self, now: Moment, limit: &Limit) -> (Vec<Order>, Option<Paused>) {
         self.follow(now, limit);
+        let cooled = self.closed.free(now, &mut self.ledger, &mut self.forecast);
+        self.allocator.handle_keys_changed(cooled.into_iter().map(|name| name.key).collect());
         let fleet = Fleet { demand: self.allocator.demand(), leases: limit.leases.len() };
         self.allocator.handle_keys_changed(self.reactions.act(now, fleet, &mut self.ledger));
         self.allocator.act(now, &mut LedgerAccess::new(&mut self.ledger, &mut self.orders));
@@ -257,23 +288,28 @@ impl LimitState {
                 reading.in_flight = reading.in_flight.saturating_add(grant.permits);
             }
         }
+        if limit.window().is_some() {
+            self.say_when_there_is_room(now, limit.cooling());
+        }
         (std::mem::take(&mut self.orders), self.reactions.take_news(now, fleet))
     }
 
     pub(super) fn next_timeout(&self) -> Moment {
-        self.allocator.next_timeout().min(self.reactions.next_timeout())
+        let of_rate = self.closed.next_timeout().min(self.enforcement.wait_ends().unwrap_or(Moment::NEVER));
+        self.allocator.next_timeout().min(self.reactions.next_timeout()).min(of_rate)
     }
 
-    pub(super) fn newly_obeyed(&mut self) -> Option<u64> {
-        self.enforcement.newly_obeyed(|| self.ledger.sums().all_fit())
+    pub(super) fn newly_obeyed(&mut self, now: Moment) -> Option<u64> {
+        self.enforcement.newly_obeyed(now, || self.ledger.sums().all_fit())
     }
 
     fn follow(&mut self, now: Moment, limit: &Limit) {
         if self.is_behind(limit) {
-            self.enforcement = Enforcement::new(limit);
-            self.ledger.configure(limit.settings(), limit.is_obeyed());
+            self.enforcement = self.enforcement.followed_by(limit);
+            self.closed.follow_window(limit.cooling(), &mut self.forecast);
+            self.ledger.configure(&limit.in_force(), limit.is_obeyed());
             self.allocator.configure(limit.settings().fairness);
-            self.reactions.configure(now, limit.settings());
+            self.reactions.configure(now, &limit.in_force());
         }
     }
 
@@ -282,7 +318,29 @@ impl LimitState {
         self.allocator.set_allowance(slot, self.pods.allowance(slot.lease, self.ledger.sums().total().cap()));
     }
 
+    fn expect_cooled(&mut self, now: Moment, slot: SlotRef, in_millis: Option<u32>) {
+        let due = in_millis.map(|millis| now + Duration::from_millis(millis.into()));
+        self.ledger.name(slot).into_iter().for_each(|name| self.forecast.set(Holder::Slot(slot), name, due));
+    }
+
+    fn say_when_there_is_room(&mut self, now: Moment, cooling: Duration) {
+        // Those who are queued come first.
+        let turns =
+            self.allocator.queued() as f64 / f64::from(self.ledger.sums().total().usable_cap().max(1));
+        for order in &mut self.orders {
+            if let Order::Tell(slot, ToAgent::Saturated(refusal)) = order
+                && let Some(name) = self.ledger.name(*slot).filter(|_| refusal.cap() != Cap::Pod)
+            {
+                let first = self.forecast.room_in(now, name, refusal.cap()).unwrap_or(cooling);
+                let behind =
+                    if refusal.cap() == Cap::Limit { cooling.mul_f64(turns) } else { Duration::ZERO };
+                refusal.room_in_ms = whole_millis(first + behind);
+            }
+        }
+    }
+
     fn withdraw(&mut self, slot: SlotRef) {
+        self.expect_cooled(Moment::ZERO, slot, None);
         self.ledger.name(slot).into_iter().for_each(|name| self.allocator.leave(slot, name));
     }
 

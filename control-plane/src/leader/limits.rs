@@ -1,4 +1,4 @@
-//! The limits that have leases or pushback in force, and which of them must be acted on.
+//! The limits that have permits out, a change under way or pushback in force, and which of them must be acted on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,6 +32,8 @@ pub struct Decisions {
     pub paused: Option<Paused>,
     /// The version that the fleet has just come to obey.
     pub obeyed_version: Option<u64>,
+    /// The entries whose spent permits have all cooled.
+    pub cooled: Vec<u64>,
 }
 
 impl Limits {
@@ -63,23 +65,24 @@ impl Limits {
         let name = self.pending.pop_first()?;
         let entry = self.by_name.get_mut(&name).expect("a limit is removed only here");
         let is_remembered = entry.limit.reactions().is_in_force();
-        let is_needed = |record: &&Limit| !record.leases.is_empty() || (is_remembered && !record.deleted);
+        let is_needed = |record: &&Limit| !record.is_at_rest() || (is_remembered && !record.deleted);
         let Some(record) = state.limits.get(&name).filter(is_needed) else {
             self.wakeups.remove(&(entry.wake_at, name.clone()));
             self.by_name.remove(&name);
-            return Some(Decisions { limit: name, orders: Vec::new(), paused: None, obeyed_version: None });
+            let (orders, paused, obeyed_version, cooled) = Default::default();
+            return Some(Decisions { limit: name, orders, paused, obeyed_version, cooled });
         };
         let (orders, paused) = entry.limit.act(now, record);
-        if record.leases.is_empty() && !entry.limit.reactions().is_in_force() {
+        if record.is_at_rest() && !entry.limit.reactions().is_in_force() {
             self.pending.insert(name.clone());
         }
-        let wake_at = entry.limit.next_timeout();
+        // Until then, pods may be acting on the settings of the cluster that the backup came from.
+        let obeyed_version = state.restore_wait().is_none().then(|| entry.limit.newly_obeyed(now)).flatten();
+        let (cooled, wake_at) = (entry.limit.take_cooled(), entry.limit.next_timeout());
         if wake_at != entry.wake_at {
             self.wakeups.remove(&(std::mem::replace(&mut entry.wake_at, wake_at), name.clone()));
             self.wakeups.insert((wake_at, name.clone()));
         }
-        // Until then, pods may be acting on the settings of the cluster that the backup came from.
-        let obeyed_version = state.restore_wait().is_none().then(|| entry.limit.newly_obeyed()).flatten();
-        Some(Decisions { limit: name, orders, paused, obeyed_version })
+        Some(Decisions { limit: name, orders, paused, obeyed_version, cooled })
     }
 }

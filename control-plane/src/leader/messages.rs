@@ -1,12 +1,14 @@
 //! Routes each message from an agent. An error closes the agent's stream.
 
+use std::time::Duration;
+
 use fleetcap_proto::{
     AgentId, Capabilities, Dialect, LeaseId, LimitName, Moment, SlotId, SlotRef, Version,
-    bounds::{MAX_CLASS_NAMES, MAX_KEY_BYTES, MAX_PAUSED_KEYS, MAX_SIGNALS},
+    bounds::{MAX_BATCHES_PER_CLOSE, MAX_CLASS_NAMES, MAX_KEY_BYTES, MAX_PAUSED_KEYS, MAX_SIGNALS},
     call_lengths,
     v1::{
-        Attach, Calls, Expired, OpenRefused, Opened, Paused, Pushback, Renew, Report, ToAgent, ToLeader,
-        Traffic,
+        Attach, Calls, Close, Expired, OpenRefused, Opened, Paused, Pushback, Renew, Report, SpentPermits,
+        ToAgent, ToLeader, Traffic,
     },
 };
 
@@ -28,6 +30,9 @@ const MAX_REPORTED: f32 = 1e9;
 
 /// With so many permits for each, the pods that have made no call hold at most a tenth of the cap.
 const PLENTY_PER_LEASE: usize = 10;
+
+/// Over all limits. It keeps a snapshot within bounds.
+const MAX_SPENT_BATCHES: usize = 200_000;
 
 /// The leader while it deals with one stream.
 pub struct Conversation<'a> {
@@ -62,12 +67,7 @@ impl Conversation<'_> {
                 let outcome = self.leader.limits.edit(&limit).take_back(self.now, slot, &returned);
                 outcome.map_err(|problem| Fault::invalid("permits", problem))?;
             }
-            // Grants that crossed this message are dropped by the agent, so the count need not be zero.
-            ToLeader::Close(close) => {
-                if self.limit_of(LeaseId(close.lease_id))?.is_some() {
-                    self.leader.propose_end(LeaseId(close.lease_id), LeaseEvent::Exit);
-                }
-            }
+            ToLeader::Close(close) => self.close(&close)?,
         }
         Ok(())
     }
@@ -81,7 +81,7 @@ impl Conversation<'_> {
                     limit: limit.to_string(),
                     terms: terms(*id, &self.leader.limits, self.state),
                     permits_are_scarce: self.state.limits.get(&limit).is_some_and(|it| {
-                        (it.settings().max_concurrent as usize) < PLENTY_PER_LEASE * it.leases.len()
+                        (it.settings().cap() as usize) < PLENTY_PER_LEASE * it.leases.len()
                     }),
                 }));
                 self.bind(*id, &limit, &Holdings::new());
@@ -150,19 +150,38 @@ impl Conversation<'_> {
         let Leader { sessions, leases, proposals, .. } = self.leader;
         let access = sessions.access(self.stream).clone();
         let allowed = access.check_may_open(&limit, leases.usage(&access.caller).leases);
-        if let Err(fault) = allowed.and_then(|()| self.state.check_can_open(&limit)) {
+        let Introduction { agent, pod, capabilities, .. } = sessions.introduction(self.stream).clone();
+        if let Err(fault) = allowed.and_then(|()| self.state.check_can_open(&limit, capabilities)) {
             self.refuse_open(&limit, &fault);
             return Ok(());
         }
         sessions.begin_opening(self.stream, &limit)?;
         leases.reserve(&access.caller);
-        let Introduction { agent, pod, capabilities, .. } = sessions.introduction(self.stream).clone();
         let capabilities =
             if self.state.version >= Version::CAPABILITIES { capabilities } else { Capabilities::UNSTATED };
         proposals.push_open(
             self.stream,
             OpenLease { limit, agent, pod, caller: access.caller.clone(), capabilities },
         );
+        Ok(())
+    }
+
+    /// Grants that crossed the message are dropped by the agent, so the counts need not be zero.
+    fn close(&mut self, close: &Close) -> Result<(), Fault> {
+        let (lease, limits) = (LeaseId(close.lease_id), &self.state.limits);
+        let Some(limit) = self.limit_of(lease)?.and_then(|name| limits.get(&name)) else { return Ok(()) };
+        let has_room =
+            close.spent.len() <= MAX_BATCHES_PER_CLOSE && limits.spent_batches() < MAX_SPENT_BATCHES;
+        let batch = |it: &SpentPermits| {
+            (SlotId(it.slot), it.permits, limit.cooling().min(Duration::from_millis(it.left_ms.into())))
+        };
+        let change = match () {
+            () if close.spent.is_empty() || limit.window().is_none() => Change::EndLease(lease),
+            () if has_room => Change::CloseLease { lease, spent: close.spent.iter().map(batch).collect() },
+            // Its expiry waits for them all.
+            () => return Ok(()),
+        };
+        self.leader.propose_end(lease, LeaseEvent::Exit, change);
         Ok(())
     }
 

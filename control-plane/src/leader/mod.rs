@@ -7,6 +7,7 @@
 mod access;
 mod attach;
 mod enforcement;
+mod forecast;
 mod leases;
 mod limit_state;
 mod limits;
@@ -16,6 +17,7 @@ mod proposals;
 mod renewals;
 mod sessions;
 mod slots;
+mod spent;
 mod timed;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
@@ -34,6 +36,7 @@ use messages::Conversation;
 pub use proposals::Proposals;
 use renewals::{Renewal, Renewals, terms};
 pub use sessions::{Sessions, StreamId, StreamOutput};
+use spent::Closing;
 use timed::TimedChanges;
 
 use crate::{
@@ -43,8 +46,8 @@ use crate::{
     state::{Applied, Change, State},
 };
 
-/// Each takes at most 30 bytes, which keeps an entry under its size limit.
-const CEILINGS_PER_ENTRY: usize = 900;
+/// A ceiling or an index takes at most 30 bytes, which keeps an entry under its size limit.
+const ITEMS_PER_ENTRY: usize = 900;
 
 pub struct Leader {
     cluster_id: u64,
@@ -109,7 +112,14 @@ pub struct Counters {
 }
 
 impl Leader {
-    pub fn new(now: Moment, cluster_id: u64, term: u64, state: &State) -> Self {
+    /// `applied_at` says when this node applied an entry that spent permits cool from.
+    pub fn new(
+        now: Moment,
+        cluster_id: u64,
+        term: u64,
+        state: &State,
+        applied_at: impl Fn(u64) -> Moment,
+    ) -> Self {
         let mut leader = Self {
             cluster_id,
             sessions: Sessions::new(now),
@@ -123,6 +133,12 @@ impl Leader {
         };
         // R6: an earlier leader may have renewed any of them until a moment ago.
         state.leases.all().for_each(|(id, _)| leader.add_lease(now, id, state));
+        for (name, record) in state.limits.after("").filter(|(_, record)| !record.is_at_rest()) {
+            let limit = leader.limits.edit(name);
+            for &index in record.spent.keys() {
+                limit.add_spent(Closing { index, at: applied_at(index) }, None, record);
+            }
+        }
         leader.act(now, state);
         leader
     }
@@ -184,7 +200,7 @@ impl Leader {
                 }
             }
         }
-        for ceilings in batched.chunks(CEILINGS_PER_ENTRY) {
+        for ceilings in batched.chunks(ITEMS_PER_ENTRY) {
             self.proposals.push(Change::LowerCeilings(ceilings.to_vec()));
         }
     }
@@ -228,7 +244,9 @@ impl Leader {
 
     /// Lets each limit that an input has touched act, and carries out what it decides.
     fn act(&mut self, now: Moment, state: &State) {
-        while let Some(Decisions { limit, orders, paused, obeyed_version }) = self.limits.act(now, state) {
+        while let Some(Decisions { limit, orders, paused, obeyed_version, cooled }) =
+            self.limits.act(now, state)
+        {
             if let Some(paused) = paused {
                 for id in state.limits.get(&limit).iter().flat_map(|record| &record.leases) {
                     self.sessions
@@ -239,6 +257,9 @@ impl Leader {
             orders.into_iter().for_each(|order| self.carry_out(&limit, order));
             if let Some(version) = obeyed_version {
                 self.proposals.push(Change::MarkEnforced { name: limit.clone(), version });
+            }
+            for indexes in cooled.chunks(ITEMS_PER_ENTRY) {
+                self.proposals.push(Change::ForgetSpent { limit: limit.clone(), indexes: indexes.to_vec() });
             }
             self.events.push_back(Event::Changed(limit));
         }
@@ -275,14 +296,24 @@ impl Leader {
         state: &State,
     ) {
         match outcome {
-            Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(name, state),
+            Ok(Applied::LimitSet(name) | Applied::LimitDeleted(name)) => self.announce(now, name, state),
             Ok(Applied::LimitsApplied(revisions)) => {
-                revisions.iter().for_each(|it| self.announce(&it.limit, state))
+                revisions.iter().for_each(|it| self.announce(now, &it.limit, state))
             }
-            Ok(Applied::Enforced(name)) => _ = self.limits.edit(name),
+            Ok(Applied::Enforced(name)) => {
+                self.limits.edit(name);
+                self.follow_window(now, name, state);
+            }
+            Ok(Applied::SpentForgotten(name)) => _ = self.limits.edit(name),
             Ok(Applied::RestoreWaitEnded) => {
                 self.limits.names().iter().for_each(|name| _ = self.limits.edit(name));
-                self.events.extend(state.limits.after("").map(|(name, _)| Event::Changed(name.clone())));
+                for (name, record) in state.limits.after("") {
+                    let last = record.spent.last_key_value();
+                    if let Some((index, _)) = last.filter(|(_, spent)| spent[0].is_from_before_restore()) {
+                        self.limits.edit(name).add_spent(Closing { index: *index, at: now }, None, record);
+                    }
+                    self.events.push_back(Event::Changed(name.clone()));
+                }
             }
             Ok(Applied::LeaseOpened(id)) => {
                 self.add_lease(now, *id, state);
@@ -302,6 +333,14 @@ impl Leader {
                 self.edit_limit_of(*id, |limit| limit.evict(*id));
             }
             Ok(Applied::LeaseEnded { lease, forced }) => self.remove_lease(*lease, *forced),
+            Ok(Applied::LeaseClosed { lease, index }) => {
+                if let Some(record) = self.leases.get(*lease).and_then(|it| state.limits.get(&it.limit)) {
+                    self.edit_limit_of(*lease, |limit| {
+                        limit.add_spent(Closing { index: *index, at: now }, Some(*lease), record)
+                    });
+                }
+                self.remove_lease(*lease, false);
+            }
             Ok(Applied::VersionRaised) => {
                 state.leases.all().for_each(|(id, _)| self.record_capabilities(id, state))
             }
@@ -323,12 +362,21 @@ impl Leader {
     }
 
     /// Has a limit's agents fetch its settings, if they are new.
-    fn announce(&mut self, name: &LimitName, state: &State) {
+    fn announce(&mut self, now: Moment, name: &LimitName, state: &State) {
+        self.follow_window(now, name, state);
         let limit = self.limits.edit(name);
         for id in
             state.limits.get(name).filter(|record| limit.is_behind(record)).iter().flat_map(|it| &it.leases)
         {
             self.sessions.send_to_holder(*id, ToAgent::RenewNow(RenewNow {}));
+        }
+    }
+
+    /// A shorter window brings expiries forward.
+    fn follow_window(&mut self, now: Moment, name: &LimitName, state: &State) {
+        if let Some(rate) = state.limits.get(name).filter(|limit| limit.window().is_some()) {
+            rate.leases.iter().for_each(|id| self.leases.reschedule(*id, state));
+            self.expire_leases(now, state);
         }
     }
 
@@ -354,7 +402,7 @@ impl Leader {
                 tracing::warn!(lease = id.0, %limit, ?pod, "lease expired");
             }
             self.counters.expiries += 1;
-            self.propose_end(id, LeaseEvent::Expiry);
+            self.propose_end(id, LeaseEvent::Expiry, Change::EndLease(id));
         }
     }
 
@@ -386,7 +434,7 @@ impl Leader {
     fn add_lease(&mut self, now: Moment, id: LeaseId, state: &State) {
         let lease = state.leases.get(id).expect("the lease is in the log");
         let limit = state.limits.get(&lease.limit).expect("every lease has its limit");
-        self.leases.add(now, id, lease);
+        self.leases.add(now, id, lease, state);
         self.limits.edit(&lease.limit).add_lease(now, id, lease, limit);
     }
 
@@ -401,12 +449,12 @@ impl Leader {
     }
 
     /// R6: a lease ends only through the log.
-    fn propose_end(&mut self, id: LeaseId, cause: LeaseEvent) {
+    fn propose_end(&mut self, id: LeaseId, cause: LeaseEvent, end: Change) {
         if self.leases.get(id).is_some_and(|lease| !lease.ending) {
             self.note(id, cause);
             self.leases.set_ending(id);
             self.edit_limit_of(id, |limit| limit.stop_serving(id));
-            self.proposals.push(Change::EndLease(id));
+            self.proposals.push(end);
         }
     }
 

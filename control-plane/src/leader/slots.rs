@@ -46,6 +46,7 @@ impl SlotRequest<'_> {
             unknown_class: !unauthorized && !defined,
             refused: None,
             cap: Cap::Pod.into(),
+            room_in_ms: 0,
         });
         if unauthorized {
             return Ok(refused);

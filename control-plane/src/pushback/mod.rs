@@ -10,7 +10,7 @@ mod trickle;
 
 use std::{sync::Arc, time::Duration};
 
-use fleetcap_proto::{Moment, v1, words::OnPushback};
+use fleetcap_proto::{Moment, Window, v1, words::OnPushback};
 
 pub use pauses::Pauses;
 use target::SoftTarget;
@@ -40,7 +40,8 @@ impl Reactions {
             self.pauses.get_or_insert_default().set_longest(now, settings.max_pause);
         }
         if settings.reaction() == OnPushback::Adapt {
-            self.target.get_or_insert_default().set_bounds(settings.min_concurrent, settings.max_concurrent);
+            let window = settings.window().map_or(Duration::ZERO, Window::cooling);
+            self.target.get_or_insert_default().set_bounds(settings.min_concurrent, settings.cap(), window);
         } else {
             self.target = None;
         }

@@ -57,6 +57,8 @@ pub struct SoftTarget {
     cost: u32,
     /// How long the last signal's call took to fail. A long one halves with each raise that brings none.
     signal_time: Duration,
+    /// On a rate, the vendor meets a new level only as its window fills. Otherwise it is zero.
+    window: Duration,
     ok_since_change: f64,
     /// Calls that ended well, and have yet to be spread over time.
     uncounted_ok: f64,
@@ -68,8 +70,8 @@ impl SoftTarget {
         self.level
     }
 
-    pub fn set_bounds(&mut self, least: u32, cap: u32) {
-        (self.least, self.cap) = (least, cap);
+    pub fn set_bounds(&mut self, least: u32, cap: u32, window: Duration) {
+        (self.least, self.cap, self.window) = (least, cap, window);
         self.level = self.level.and_then(|level| self.within_bounds(level));
     }
 
@@ -137,7 +139,7 @@ impl SoftTarget {
             let step = self
                 .raised_from
                 .map_or(1, |before| (2 * level.saturating_sub(before)).clamp(1, longest_step));
-            (now >= self.changed_at + RAISE_INTERVAL + self.signal_time && self.has_rested(now, level))
+            (now >= self.changed_at + RAISE_INTERVAL + self.time_to_tell() && self.has_rested(now, level))
                 .then_some(step)
         };
         if let Some(step) = step {
@@ -158,6 +160,11 @@ impl SoftTarget {
             Some(_) if self.uncounted_ok >= 1.0 => self.counted_at + RAISE_INTERVAL,
             Some(_) => (self.changed_at + IDLE_RAISE_INTERVAL).max(self.counted_at + REPORT_TIME),
         }
+    }
+
+    /// How long after a change a signal could still be its first.
+    fn time_to_tell(&self) -> Duration {
+        self.window + self.signal_time
     }
 
     fn has_rested(&self, now: Moment, level: u32) -> bool {
@@ -191,7 +198,7 @@ impl SoftTarget {
         let calls = self.uncounted_ok * -(-elapsed.div_duration_f64(REPORT_TIME)).exp_m1();
         self.uncounted_ok -= calls;
         // Until a signal could have come, good calls say nothing of the change.
-        let is_due = now >= self.changed_at + self.signal_time;
+        let is_due = now >= self.changed_at + self.time_to_tell();
         self.ok_since_change += if is_due { calls } else { 0.0 };
         self.run.note_ok(calls, is_due);
     }

@@ -43,7 +43,11 @@ pub enum Outcome {
 
 enum Step {
     Done,
-    Change(Change),
+    /// `None` removes it.
+    Change {
+        raft_id: u64,
+        member: Option<Member>,
+    },
     HandOver(u64),
     /// Wait for nodes to answer, or to fall silent. If they do not, this is why the request fails.
     Blocked(String),
@@ -99,7 +103,8 @@ impl MemberChanges {
             return None;
         };
         let outcome = match survey.next_step(goal, asked_at) {
-            Ok(Step::Change(change)) => {
+            Ok(Step::Change { raft_id, member }) => {
+                let change = Change::ChangeMember { raft_id, member };
                 self.awaited = Some(proposals.push(change));
                 return None;
             }
@@ -144,7 +149,7 @@ impl Survey<'_> {
                     Err(_) => {
                         let member =
                             Member { node_id: node_id.clone(), address: address.clone(), learner: true };
-                        Ok(Step::Change(Change::ChangeMember { raft_id: *raft_id, member: Some(member) }))
+                        Ok(Step::Change { raft_id: *raft_id, member: Some(member) })
                     }
                 }
             }
@@ -177,7 +182,7 @@ impl Survey<'_> {
                  bring the others back, or remove them first"
             )),
             Some(successor) if id == self.consensus.id() => Step::HandOver(successor),
-            Some(_) => Step::Change(Change::ChangeMember { raft_id: id, member: None }),
+            Some(_) => Step::Change { raft_id: id, member: None },
         })
     }
 }

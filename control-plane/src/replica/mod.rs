@@ -2,6 +2,7 @@
 //!
 //! Feed it with the `handle_*` methods, then call [`Replica::poll`] until that returns `None`.
 
+mod apply_times;
 mod handover;
 mod leading;
 mod members;
@@ -20,6 +21,7 @@ use fleetcap_proto::{
 };
 use raft::prelude::{Entry, Message, Snapshot};
 
+use apply_times::ApplyTimes;
 use leading::Leading;
 pub use members::Goal;
 pub use queries::Query;
@@ -52,6 +54,7 @@ pub struct Replica {
     consensus: Consensus,
     state: State,
     applied: u64,
+    apply_times: ApplyTimes,
     is_encoding: bool,
     wall_clock: WallClock,
     leading: Option<Leading>,
@@ -95,6 +98,7 @@ impl Replica {
             cluster_id: config.cluster.id,
             snapshot_every: config.snapshot_every,
             applied: stored.snapshot.get_metadata().index,
+            apply_times: ApplyTimes::new(now),
             consensus: Consensus::new(
                 now,
                 config.raft_id,
@@ -210,6 +214,7 @@ impl Replica {
                 Event::Restore(snapshot) => {
                     self.state = State::decode(&snapshot.data).expect("snapshots are checked on arrival");
                     self.applied = snapshot.get_metadata().index;
+                    self.apply_times.note_snapshot(now);
                 }
                 Event::Apply(entry) => self.apply(now, &entry),
                 Event::Confirmed { round } => self.confirm(now, round),
@@ -314,6 +319,9 @@ impl Replica {
         command.change.iter().for_each(|change| self.consensus.note_applied(change));
         let outcome = self.state.apply(entry.index, entry.term, command);
         let members_changed = outcome == Ok(Applied::MemberChanged);
+        if matches!(outcome, Ok(Applied::LeaseClosed { .. } | Applied::RestoreWaitEnded)) {
+            self.apply_times.note(now, entry.index);
+        }
 
         if let Some(leading) = &mut self.leading {
             leading.handle(now, Input::Applied { request_id, outcome: &outcome }, &self.state);
@@ -357,7 +365,7 @@ impl Replica {
 
     fn start_leading(&mut self, now: Moment, term: u64) {
         tracing::info!(term, "became the leader");
-        let leader = Leader::new(now, self.cluster_id, term, &self.state);
+        let leader = Leader::new(now, self.cluster_id, term, &self.state, |index| self.apply_times.of(index));
         self.leading = Some(Leading::new(leader, Insight::new(now, self.wall_clock, &self.state)));
     }
 
