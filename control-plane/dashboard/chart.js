@@ -37,8 +37,9 @@ export function windowStart(past, now) {
  * @param {import("./past.js").Past} past
  * @param {import("./past.js").Band[]} bands
  * @param {{ from: number, now: number, width: number }} frame
+ * @param {string} inUse What the line of the permits in use is called.
  */
-export function chart(past, bands, { from, now, width }) {
+export function chart(past, bands, { from, now, width }, inUse) {
   const points = past.points.filter((_, index) => (past.points[index + 1]?.time ?? now) >= from);
   const most = Math.max(1, ...points.map((point) => Math.max(point.cap, point.inFlight)));
   const { height, marks: countMarks } = scale(most, Math.max(most, ...points.map((point) => point.demand)));
@@ -136,7 +137,7 @@ export function chart(past, bands, { from, now, width }) {
     h("g", {}, ...(drawn || [])),
     h("g", {}, ...marks),
   );
-  return [svg, legend(points)];
+  return [svg, legend(points, inUse)];
 }
 
 /**
@@ -156,15 +157,18 @@ function scale(most, demand) {
   return { height, marks: [...ticks(top, 5, [1, 2, 5]), ...(isLinear ? [] : [demand])] };
 }
 
-/** @param {Point[]} points */
-function legend(points) {
+/**
+ * @param {Point[]} points
+ * @param {string} inUse
+ */
+function legend(points, inUse) {
   const last = points.at(-1);
   /** @type {(kind: string, text: string) => import("./dom.js").Description} */
   const key = (kind, text) => h("li", {}, h("span", { class: `key ${kind}` }), text);
   const lines = last
     ? [
         key("cap", `cap ${last.cap}`),
-        key("", `in flight ${last.inFlight}`),
+        key("", `${inUse} ${last.inFlight}`),
         key("demand", `demand ${last.demand}`),
         points.some((point) => point.softTarget) && key("target", `soft target ${last.softTarget ?? "lifted"}`),
         points.some((point) => point.paused) && key("paused", "paused by the vendor"),

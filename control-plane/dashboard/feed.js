@@ -1,6 +1,6 @@
 // Keeps the latest picture from the node, and knows when that is stale.
 
-import { timeOfDay } from "./figures.js";
+import { capOf, timeOfDay } from "./figures.js";
 import { Past } from "./past.js";
 
 /** The node speaks once a second, or within three during an election. */
@@ -111,8 +111,8 @@ export class Feed {
     for (const limit of batch.limits ?? []) {
       this.limits.set(limit.name, limit);
       this.#offset = Date.parse(limit.asOf) - performance.now();
-      if (this.name)
-        this.past.add([{ ...limit, time: limit.asOf, paused: Boolean(limit.pausedFor) }], limit.events ?? []);
+      const sample = { ...limit, maxConcurrent: capOf(limit), time: limit.asOf, paused: Boolean(limit.pausedFor) };
+      if (this.name) this.past.add([sample], limit.events ?? []);
     }
   }
 }

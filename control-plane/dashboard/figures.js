@@ -28,3 +28,11 @@ export function measured(duration) {
 export function timeOfDay(time) {
   return new Date(time).toLocaleTimeString(undefined, { timeZoneName: "short" });
 }
+
+/**
+ * How many permits a limit has now.
+ * @param {Limit} limit
+ */
+export function capOf({ maxConcurrent = 0, rateInForce }) {
+  return rateInForce ? Number.parseInt(rateInForce, 10) : maxConcurrent;
+}

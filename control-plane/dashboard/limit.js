@@ -3,11 +3,13 @@
 import { activity } from "./activity.js";
 import { chart, GLYPHS, windowStart } from "./chart.js";
 import { h, name, permitBar, permitParts, seconds, table } from "./dom.js";
-import { measured, timeOfDay } from "./figures.js";
+import { capOf, measured, timeOfDay } from "./figures.js";
 import { howToCreate, tone } from "./overview.js";
 
 const EVENTS_SHOWN = 10;
-const USE = ["#Permits", "#In flight", "#Waiting", "#Demand"];
+
+/** @param {Limit} limit */
+const useHeader = (limit) => ["#Permits", limit.maxRate ? "#Spent" : "#In flight", "#Waiting", "#Demand"];
 
 /** @param {Use} use */
 const useCells = (use) => [use.granted, use.inFlight, use.waiting, use.demand];
@@ -27,15 +29,18 @@ export function limitPage(feed, width) {
     : "";
   const fairness = limit.fairness ? `, fairness ${limit.fairness}` : "";
   const reaction = limit.onPushback ? `, on_pushback ${limit.onPushback}` : "";
-  const settings = `lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}${fairness}${reaction}${reverts}`;
+  const margin = limit.rateMargin ? `, rate_margin ${limit.rateMargin}` : "";
+  const cap = limit.maxRate
+    ? `Rate ${limit.maxRate}${margin}, lease_ttl ${limit.leaseTtl}`
+    : `Cap ${limit.maxConcurrent}, lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}`;
   return [
     h("h1", { id: "summary", class: tone(limit) }, limit.summary),
-    h("p", { class: "note" }, `Cap ${limit.maxConcurrent}, ${settings}`),
+    h("p", { class: "note" }, `${cap}${fairness}${reaction}${reverts}`),
     activity(limit),
     permitBar(limit.permitStates, "large"),
     permitLegend(limit),
     h("h2", {}, "Permits by pod"),
-    ...chart(feed.past, bands, { from, now, width }),
+    ...chart(feed.past, bands, { from, now, width }, limit.maxRate ? "spent" : "in flight"),
     h("section", {}, ...pauses(limit)),
     h("section", {}, ...pods(limit, bands)),
     h("section", {}, ...classes(limit)),
@@ -45,14 +50,15 @@ export function limitPage(feed, width) {
 }
 
 /** @param {Limit} limit */
-function permitLegend({ permitStates, maxConcurrent }) {
+function permitLegend(limit) {
+  const { permitStates, rateInForce } = limit;
   const { inUse, recalling } = permitStates;
   /** @type {(kind: string, count: number, words: string) => import("./dom.js").Child[]} */
   const part = (kind, count, words) => [h("span", { class: `swatch ${kind}` }), h("b", {}, count), ` ${words}`];
   // A permit that is being recalled is still under a call.
   const recalled = recalling > 0 ? [", of which ", ...part("recalling", recalling, "being recalled")] : [];
   const parts = [
-    h("li", {}, ...part("in-use", inUse + recalling, "in use"), ...recalled),
+    h("li", {}, ...part("in-use", inUse + recalling, rateInForce ? "spent" : "in use"), ...recalled),
     ...permitParts(permitStates)
       .filter(([kind]) => kind !== "in-use" && kind !== "recalling")
       .map((each) => h("li", {}, ...part(...each))),
@@ -62,7 +68,7 @@ function permitLegend({ permitStates, maxConcurrent }) {
     "ul",
     { id: "permits", class: "legend" },
     ...parts,
-    h("li", { class: "note" }, `= the cap of ${maxConcurrent}${over}`),
+    h("li", { class: "note" }, `= the ${rateInForce ? "rate" : "cap"} of ${rateInForce ?? capOf(limit)}${over}`),
   );
 }
 
@@ -99,7 +105,10 @@ function pods(limit, bands) {
     rows.push([label("rest", `${others} more pods`), ...use, "", "", ""]);
   }
   return limit.pods > 0
-    ? [h("h2", {}, `Pods (${limit.pods})`), table("pods", ["Pod", ...USE, "State", "#Waited", "#Lease"], rows)]
+    ? [
+        h("h2", {}, `Pods (${limit.pods})`),
+        table("pods", ["Pod", ...useHeader(limit), "State", "#Waited", "#Lease"], rows),
+      ]
     : [];
 }
 
@@ -125,7 +134,10 @@ function classes(limit) {
     ];
   });
   return rows.length > 0
-    ? [h("h2", {}, "Classes"), table("classes", ["Class", ...USE, "#Refused", "#Reserved", "#Lendable", "#Max"], rows)]
+    ? [
+        h("h2", {}, "Classes"),
+        table("classes", ["Class", ...useHeader(limit), "#Refused", "#Reserved", "#Lendable", "#Max"], rows),
+      ]
     : [];
 }
 
@@ -138,7 +150,7 @@ function keys(limit) {
     overrides.get(key) ?? limit.perKeyMax ?? "none",
   ]);
   return rows.length > 0
-    ? [h("h2", {}, `Busiest keys (of ${limit.keys})`), table("keys", ["Key", ...USE, "#Max"], rows)]
+    ? [h("h2", {}, `Busiest keys (of ${limit.keys})`), table("keys", ["Key", ...useHeader(limit), "#Max"], rows)]
     : [];
 }
 

@@ -55,7 +55,7 @@ function limits(all) {
     .slice(0, MAX_ROWS)
     .map((limit) => [
       h("a", { href: `#${limit.name}` }, limit.name),
-      `${limit.inFlight} / ${limit.maxConcurrent}`,
+      limit.maxRate ? `${limit.inFlight} of ${limit.maxRate}` : `${limit.inFlight} / ${limit.maxConcurrent}`,
       permitBar(limit.permitStates, ""),
       limit.pods,
       limit.waiting,

@@ -57,7 +57,10 @@ interface LimitEvent {
 
 interface Limit extends Use {
   name: string;
-  maxConcurrent: number;
+  maxConcurrent?: number;
+  maxRate?: string;
+  rateMargin?: string;
+  rateInForce?: string;
   leaseTtl: string;
   grace: string;
   onOutage: string;

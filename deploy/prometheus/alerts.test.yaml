@@ -186,6 +186,16 @@ tests:
             value: 1
   - interval: 1m
     input_series:
+      - {series: 'fleetcap_limit_max_rate{job="f", limit="bad"}', values: 120+0x30}
+      - {series: 'fleetcap_limit_soft_target{job="f", limit="bad"}', values: 60+0x30}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapVendorTakesLess", alertstate="firing"}'
+        eval_time: 20m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapVendorTakesLess", alertstate="firing", severity="warning", job="f", limit="bad"}'
+            value: 1
+  - interval: 1m
+    input_series:
       - {series: 'fleetcap_limit_max_concurrent{job="f", limit="bad"}', values: 50+0x30}
       - {series: 'fleetcap_limit_soft_target{job="f", limit="bad"}', values: 20+0x30}
       - {series: 'fleetcap_limit_max_concurrent{job="f", limit="fine"}', values: 50+0x30}

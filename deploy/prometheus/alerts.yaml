@@ -28,7 +28,7 @@ groups:
           runbook: docs/operations.md#fleetcapvendorpushesback
       - alert: FleetcapVendorTakesLess
         expr: >-
-          max by (job, limit) (fleetcap_limit_soft_target < 0.8 * fleetcap_limit_max_concurrent)
+          max by (job, limit) (fleetcap_limit_soft_target < 0.8 * (fleetcap_limit_max_concurrent or fleetcap_limit_max_rate))
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,4 +1,4 @@
-//! Sizes a limit by Little's law, from its calls of the past hour.
+//! Sizes a limit from its calls of the past hour: a cap by Little's law, and a rate by its busiest window.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -100,7 +100,8 @@ impl PastHour {
             );
             return advice;
         };
-        let concurrency = peak_rate * p95.as_secs_f64();
+        let in_window = limit.settings().window().map(|it| busiest_window(periods(), it.cooling(), window));
+        let concurrency = in_window.unwrap_or(peak_rate * p95.as_secs_f64());
         let headroom = 2.0 * concurrency.sqrt();
         (advice.hold_p95, advice.hold_longest) = (p95.try_into().ok(), longest.try_into().ok());
         (advice.concurrency, advice.headroom) = (Some(concurrency), Some(headroom));
@@ -115,11 +116,12 @@ impl PastHour {
         let mean = lengths.iter().map(length).sum::<f64>() / timed_calls as f64;
         let recent_mean = seconds(recent.call_time);
         let busiest_minute = periods().map(|period| period.calls).max().unwrap_or(0);
-        let load = (rate(busiest_minute, window.min(PERIOD)) * mean).max(recent.call_rate() * recent_mean);
+        let at_once = (rate(busiest_minute, window.min(PERIOD)) * mean).max(recent.call_rate() * recent_mean);
+        let load = in_window.unwrap_or(at_once);
         advice.load = Some(load);
-        advice.refused_at_cap = Some(part_refused(load, limit.settings().max_concurrent));
+        advice.refused_at_cap = Some(part_refused(load, limit.settings().cap()));
         advice.refused_at_suggested = Some(part_refused(load, suggested));
-        if recent_mean >= SLOWER * mean {
+        if recent_mean >= SLOWER * mean && in_window.is_none() {
             let [now, before] = [recent_mean, mean].map(Duration::from_secs_f64).map(figures::time);
             advice.warnings.push(format!(
                 "calls took {now} on average in the last 10 s, against {before} over the window; the suggestion is \
@@ -128,14 +130,14 @@ impl PastHour {
         }
 
         let grace = limit.settings().grace;
-        if longest > grace {
+        if longest > grace && in_window.is_none() {
             advice.warnings.push(format!(
                 "calls ran for up to {longest:.1?}, and grace is {grace:?}: a pod that is cut off cancels such calls, \
                  and a vendor that keeps working on them can see more than the cap; raise grace, \
                  at the cost that a dead pod's permits stay unusable for that long"
             ));
         }
-        if window < PERIOD || timed_calls < FEW_CALLS {
+        if window < PERIOD.max(limit.cooling()) || timed_calls < FEW_CALLS {
             advice
                 .warnings
                 .push("this rests on little traffic; ask again after the busiest time of day".into());
@@ -167,6 +169,29 @@ fn warn_of_vendor(shown: &v1::Limit, troubled: f64) -> Option<String> {
     ))
 }
 
+/// The most calls offered in that much time. `measured` is how far back the periods go.
+fn busiest_window<'a>(
+    periods: impl Iterator<Item = &'a Period> + Clone,
+    time: Duration,
+    measured: Duration,
+) -> f64 {
+    let whole_periods = PERIOD * time.div_duration_f64(PERIOD).round() as u32;
+    let (calls, span) = if whole_periods.is_zero() {
+        (periods.map(|period| period.busiest_stretch).max(), RECENT)
+    } else {
+        let from = |first: &Period| {
+            let span = first.began..first.began + whole_periods;
+            periods
+                .clone()
+                .filter(|it| span.contains(&it.began))
+                .map(|it| it.calls)
+                .fold(0, u64::saturating_add)
+        };
+        (periods.clone().map(from).max(), whole_periods)
+    };
+    calls.unwrap_or(0) as f64 * time.div_duration_f64(span.min(measured).max(TRAFFIC_INTERVAL))
+}
+
 fn lengths_in<'a>(periods: impl Iterator<Item = &'a Period>) -> BTreeMap<u32, u64> {
     let mut lengths = BTreeMap::new();
     periods
@@ -177,8 +202,12 @@ fn lengths_in<'a>(periods: impl Iterator<Item = &'a Period>) -> BTreeMap<u32, u6
 
 /// Erlang's B formula, one permit at a time until next to nothing is refused.
 fn part_refused(load: f64, cap: u32) -> f64 {
+    // So many permits are all used under a larger load, and refuse next to nothing of a smaller.
+    if cap > MAX_CONCURRENT {
+        return (1.0 - f64::from(cap) / load).max(0.0);
+    }
     let with_one_more = |part: f64, permits| load * part / (f64::from(permits) + load * part);
-    (1..=cap.min(MAX_CONCURRENT))
+    (1..=cap)
         .try_fold(1.0, |part, permits| (part > 1e-9).then(|| with_one_more(part, permits)))
         .unwrap_or(0.0)
 }

@@ -26,6 +26,11 @@ type Finding = Option<(Condition, String)>;
 /// What is known of a limit beyond its picture.
 pub struct Facts<'a> {
     pub restore_wait: Option<Duration>,
+    /// How much longer a restored rate waits for the old cluster's calls to leave its window.
+    pub restored_window: Option<Duration>,
+    /// A rate's change is enforced only once a window has passed. That begins when every pod has acknowledged it.
+    pub awaits_a_window: bool,
+    pub window_left: Option<Duration>,
     /// A pod, and a setting that it cannot obey.
     pub outdated: Option<(&'a str, &'a str)>,
     pub has_leases: bool,
@@ -39,8 +44,9 @@ pub fn summarise(limit: &v1::Limit, facts: &Facts) -> (Condition, String) {
     let trouble = of_settings(limit, facts).or_else(|| of_answers(limit, &recent));
     trouble.or_else(|| of_room(limit, &recent, facts)).unwrap_or_else(|| match facts.has_leases {
         true => {
-            let (calls, cap) = (limit.in_flight(), limit.max_concurrent());
-            (Condition::Healthy, format!("Healthy: {calls} of {cap} in use{}", and_refused(&recent)))
+            let (calls, cap) = (limit.in_flight(), limit.cap_or_rate());
+            let state = if limit.max_rate.is_some() { "spent" } else { "in use" };
+            (Condition::Healthy, format!("Healthy: {calls} of {cap} {state}{}", and_refused(&recent)))
         }
         false => (Condition::Unused, "Unused: no pod has a lease".into()),
     })
@@ -49,10 +55,18 @@ pub fn summarise(limit: &v1::Limit, facts: &Facts) -> (Condition, String) {
 /// Where the cap is not simply in force.
 fn of_settings(limit: &v1::Limit, facts: &Facts) -> Finding {
     let (cap, demand, states) =
-        (limit.max_concurrent(), limit.demand(), limit.permit_states.unwrap_or_default());
+        (limit.cap_or_rate(), limit.demand(), limit.permit_states.unwrap_or_default());
+    let is_lowering = limit.promised() > limit.cap();
     if let Some(wait) = facts.restore_wait.filter(|_| !limit.is_observing()) {
         let summary =
             format!("Restored from a backup: no pod gets a lease for another {} s", wait.as_secs() + 1);
+        return Some((Condition::Restored, summary));
+    }
+    if let Some(wait) = facts.restored_window.filter(|_| !limit.is_observing()) {
+        let summary = format!(
+            "Restored from a backup: the rate counts as used up for another {} s",
+            wait.as_secs() + 1
+        );
         return Some((Condition::Restored, summary));
     }
     if let Some((pod, setting)) = facts.outdated {
@@ -77,7 +91,16 @@ fn of_settings(limit: &v1::Limit, facts: &Facts) -> Finding {
                 and_held(limit)
             ),
         ),
-        () if limit.promised() > cap && states.recalling() > 0 => (
+        () if facts.awaits_a_window => (Condition::Tightening, of_new_window(limit, facts)),
+        () if is_lowering && limit.max_rate.is_some() => (
+            Condition::Lowering,
+            format!(
+                "Lowering to {cap}: {} still in the window{}",
+                counted(limit.granted(), "call is", "calls are"),
+                and_held(limit)
+            ),
+        ),
+        () if is_lowering && states.recalling() > 0 => (
             Condition::Lowering,
             format!(
                 "Lowering to {cap}: {} still draining{}",
@@ -85,23 +108,36 @@ fn of_settings(limit: &v1::Limit, facts: &Facts) -> Finding {
                 and_held(limit)
             ),
         ),
-        () if limit.promised() > cap && states.silent() > 0 => {
+        () if is_lowering && states.silent() > 0 => {
             (Condition::Lowering, format!("Lowering to {cap}: {}", held(limit)))
         }
         () if !limit.enforced() => (
             Condition::Tightening,
             format!("Tightening: some pods do not obey the new settings yet{}", and_held(limit)),
         ),
-        () if cap == 0 => (Condition::Paused, "Paused: the cap is 0, so every call is refused".into()),
+        () if limit.cap() == 0 => {
+            (Condition::Paused, "Paused: the cap is 0, so every call is refused".into())
+        }
         () => return None,
     })
+}
+
+fn of_new_window(limit: &v1::Limit, facts: &Facts) -> String {
+    let (asked, in_force) = (limit.cap_or_rate(), &limit.rate_in_force);
+    let when = match facts.window_left {
+        Some(left) => format!("in {} s", left.as_secs() + 1),
+        None => "a window after every pod has heard of it".into(),
+    };
+    let meanwhile =
+        if asked == *in_force { String::new() } else { format!(", and {in_force} applies until then") };
+    format!("Tightening: {asked} is enforced {when}{meanwhile}{}", and_held(limit))
 }
 
 /// Where the vendor, or the control plane, answers badly or not at all.
 fn of_answers(limit: &v1::Limit, recent: &Activity) -> Finding {
     let is_many = |calls| calls > FEW_CALLS && recent.part_of_ended(calls) >= MANY_ENDED_BADLY;
     let of_ended = |calls| percent(recent.part_of_ended(calls));
-    let (cap, unanswered) = (limit.max_concurrent(), recent.part_of_offered(recent.unanswered()));
+    let (cap, unanswered) = (limit.cap_or_rate(), recent.part_of_offered(recent.unanswered()));
     let pushback = |text| (Condition::Pushback, format!("Vendor pushes back: {text}"));
     Some(match limit.soft_target {
         _ if limit.paused_for.is_some() => (
@@ -115,6 +151,9 @@ fn of_answers(limit: &v1::Limit, recent: &Activity) -> Finding {
                 percent(unanswered)
             ),
         ),
+        _ if is_many(recent.timed_out()) && limit.max_rate.is_some() => {
+            (Condition::TimingOut, format!("Calls time out: {} of them", of_ended(recent.timed_out())))
+        }
         _ if is_many(recent.abandoned()) => (
             Condition::TimingOut,
             format!(
@@ -149,12 +188,14 @@ fn of_answers(limit: &v1::Limit, recent: &Activity) -> Finding {
 /// Where there are too few permits, and why.
 fn of_room(limit: &v1::Limit, recent: &Activity, facts: &Facts) -> Finding {
     let (cap, demand, silent) =
-        (limit.max_concurrent(), limit.demand(), limit.permit_states.unwrap_or_default().silent());
+        (limit.cap(), limit.demand(), limit.permit_states.unwrap_or_default().silent());
     let is_refusing =
         recent.refused() > FEW_CALLS && recent.part_of_offered(recent.refused()) >= MANY_REFUSED;
     let is_short = limit.saturated() && (is_refusing || limit.waiting() > 0);
-    let effects = format!("demand is {demand} for {cap}{}{}", and_refused(recent), and_held(limit));
-    Some(match slowness(recent, facts) {
+    let effects =
+        format!("demand is {demand} for {}{}{}", limit.cap_or_rate(), and_refused(recent), and_held(limit));
+    // A slow call takes no more of a rate than a quick one.
+    Some(match slowness(recent, facts).filter(|_| limit.max_rate.is_none()) {
         _ if silent > 0 && demand <= cap => {
             (Condition::Silent, format!("Short of permits: {}{}", held(limit), and_refused(recent)))
         }

@@ -18,10 +18,10 @@ struct Sums {
 pub fn permit_states(view: &View, name: &LimitName, limit: &Limit) -> PermitStates {
     let Sums { in_use, idle, recalling, silent, unheard, reclaimed_at } =
         add_up(view, name).unwrap_or_default();
-    let cap = limit.settings().max_concurrent;
+    let cap = limit.in_force().cap();
     let known = [in_use, idle, recalling, silent].into_iter().fold(0, u32::saturating_add);
     // Unheard pods count at their ceilings, but cannot really have more than the others leave.
-    let unheard = unheard.min(limit.loosest.max_concurrent.saturating_sub(known));
+    let unheard = unheard.min(limit.loosest.cap.saturating_sub(known));
     PermitStates {
         in_use: Some(in_use),
         idle: Some(idle),
@@ -46,7 +46,8 @@ fn add_up(View { leader, state, .. }: &View, name: &LimitName) -> Option<Sums> {
         let lease = leader.leases().get(slot.lease)?;
         if leader.sessions().stream_of(slot.lease).is_none() {
             add(if limit.ledger().is_attached(slot) { &mut sums.silent } else { &mut sums.unheard }, count);
-            sums.reclaimed_at = sums.reclaimed_at.max(Some(lease.expires_at(state.leases.get(slot.lease)?)));
+            sums.reclaimed_at =
+                sums.reclaimed_at.max(Some(lease.expires_at(state.leases.get(slot.lease)?, state)));
             continue;
         }
         let owed = if lease.takes_permits() { limit.allocator().due_back(slot).min(excess) } else { count };
@@ -55,6 +56,10 @@ fn add_up(View { leader, state, .. }: &View, name: &LimitName) -> Option<Sums> {
         add(&mut sums.recalling, owed);
         add(&mut sums.in_use, busy);
         add(&mut sums.idle, count - owed - busy);
+    }
+    limit.closed_leases().batches().for_each(|(_, permits)| add(&mut sums.in_use, permits));
+    if let Some(ends) = limit.closed_leases().restore_ends() {
+        (sums.unheard, sums.reclaimed_at) = (u32::MAX, sums.reclaimed_at.max(Some(ends)));
     }
     Some(sums)
 }

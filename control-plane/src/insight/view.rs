@@ -65,7 +65,7 @@ impl View<'_> {
                 limit.is_obeyed() && limit.settings().mode == Mode::Enforce && outdated_pods.is_empty(),
             ),
             outdated_pods,
-            promised: Some(limit.loosest.max_concurrent).filter(|_| limit.loosest.mode == Mode::Enforce),
+            promised: Some(limit.loosest.cap).filter(|_| limit.loosest.mode == Mode::Enforce),
             granted: all.granted,
             in_flight: all.in_flight,
             waiting: all.waiting,
@@ -80,6 +80,11 @@ impl View<'_> {
         };
         let facts = Facts {
             restore_wait: self.leader.restore_wait_left(self.now),
+            restored_window: leased
+                .and_then(|it| it.closed_leases().restore_ends())
+                .map(|at| at.since(self.now)),
+            awaits_a_window: limit.awaits_a_window(),
+            window_left: leased.and_then(LimitState::window_passes_at).map(|at| at.since(self.now)),
             outdated: self.outdated(limit).next(),
             has_leases: !limit.leases.is_empty(),
             standstill: traffic.and_then(|log| log.recent.standstill(self.now)),
@@ -133,7 +138,7 @@ impl View<'_> {
             demand: all.demand,
             since_renewal: whole_millis(self.now.since(lease.renewed_at)),
             outage_cap: Some(lease.outage.cap).filter(|cap| *cap > 0),
-            expires_in: whole_millis(lease.expires_at(record).since(self.now)),
+            expires_in: whole_millis(lease.expires_at(record, self.state).since(self.now)),
         })
     }
 
@@ -158,7 +163,7 @@ impl View<'_> {
         holders.sort_by_key(|(_, permits)| Reverse(*permits));
         let with_pod = |(id, permits)| Some((id, self.state.leases.get(id)?.pod.clone(), permits));
         Some(Sample {
-            max_concurrent: limit.settings().max_concurrent,
+            max_concurrent: limit.in_force().cap(),
             granted: all.granted(),
             in_flight: all.in_flight(),
             demand: all.demand(),
@@ -189,7 +194,7 @@ impl View<'_> {
             caps += u64::from(lease.outage.cap);
             calls += self.leader.sessions().stream_of(*id).map_or(0, |_| u64::from(lease.outage.calls));
         }
-        (caps > 0).then_some((u64::from(limit.loosest.max_concurrent) + caps, calls))
+        (caps > 0).then_some((u64::from(limit.loosest.cap) + caps, calls))
     }
 
     /// The pods that cannot obey the limit, each with a setting that is beyond it.
@@ -233,6 +238,9 @@ impl View<'_> {
             for (slot, name, count) in limit.ledger().slots() {
                 groups.entry(group(name)).or_default().add(limit, slot, count);
             }
+            for (name, permits) in limit.closed_leases().batches() {
+                groups.entry(group(name)).or_default().add_spent(permits);
+            }
         }
         groups
     }
@@ -251,6 +259,12 @@ impl Totals {
         self.in_flight = self.in_flight.saturating_add(reading.in_flight);
         self.waiting = self.waiting.saturating_add(reading.waiting);
         self.demand += f64::from(reading.demand);
+    }
+
+    fn add_spent(&mut self, permits: u32) {
+        self.granted = self.granted.saturating_add(permits);
+        self.in_flight = self.in_flight.saturating_add(permits);
+        self.demand += f64::from(permits);
     }
 
     fn named(self, name: &str) -> v1::Usage {

@@ -1,6 +1,6 @@
 //! The Prometheus series of each limit.
 
-use fleetcap_proto::v1;
+use fleetcap_proto::{Rate, v1};
 use prometheus::{GaugeVec, IntCounterVec, IntGaugeVec, Opts, Registry};
 
 use crate::insight::{CallCounts, seconds};
@@ -10,12 +10,18 @@ pub type LimitReading = (v1::Limit, Option<CallCounts>);
 
 type Reading = fn(&v1::Limit) -> Option<u32>;
 
-/// A node that does not lead knows only the first two.
-const LIMIT_GAUGES: [(&str, &str, Reading); 13] = [
+/// A node that does not lead knows only the first four.
+const LIMIT_GAUGES: [(&str, &str, Reading); 15] = [
     ("fleetcap_limit_max_concurrent", "The cap.", |limit| limit.max_concurrent),
+    ("fleetcap_limit_max_rate", "The most calls in a rate's window.", |limit| Some(rate(limit)?.calls)),
+    ("fleetcap_limit_window_seconds", "That window, rounded down.", |limit| {
+        Some(rate(limit)?.window.as_secs() as u32)
+    }),
     ("fleetcap_limit_observing", "1 under observe.", |limit| Some(limit.is_observing().into())),
     ("fleetcap_limit_granted", "Permits that pods hold.", |limit| limit.granted),
-    ("fleetcap_limit_in_flight", "Calls running, as pods last reported.", |limit| limit.in_flight),
+    ("fleetcap_limit_in_flight", "Calls running, or in a rate's window, as pods last reported.", |limit| {
+        limit.in_flight
+    }),
     ("fleetcap_limit_waiting", "Callers waiting, as pods last reported.", |limit| limit.waiting),
     ("fleetcap_limit_demand", "Calls that would be in flight with no cap.", |limit| limit.demand),
     ("fleetcap_limit_leases", "Leases on the limit.", |limit| limit.pods),
@@ -30,7 +36,7 @@ const LIMIT_GAUGES: [(&str, &str, Reading); 13] = [
     }),
     ("fleetcap_limit_keys", "Keys in use.", |limit| limit.keys),
     ("fleetcap_limit_soft_target", "What the vendor seems to take: the cap, or less under adapt.", |limit| {
-        limit.enforced.and(limit.soft_target.or(limit.max_concurrent))
+        limit.enforced.and(limit.soft_target.or(Some(limit.cap())))
     }),
     ("fleetcap_limit_paused_keys", "Keys that the vendor has asked to wait.", |limit| limit.paused_keys),
 ];
@@ -109,6 +115,10 @@ pub fn register(registry: &Registry, readings: &[LimitReading]) -> prometheus::R
         registry,
         readings.iter().filter_map(|(limit, calls)| Some((limit, calls.as_ref()?))),
     )
+}
+
+fn rate(limit: &v1::Limit) -> Option<Rate> {
+    limit.max_rate.as_ref()?.parse().ok()
 }
 
 fn register_leaders_own<'a>(

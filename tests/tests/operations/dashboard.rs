@@ -21,6 +21,24 @@ async fn until_shares(browser: &Browser, pods: usize) {
 
 #[tokio::test]
 #[ignore = "needs Chromium and chromedriver"]
+async fn a_rate_is_shown_with_its_window_and_its_spent_permits() {
+    let (fleet, browser) = (Fleet::start(FLEETCAP, 1).await, Browser::start().await);
+    fleet.set_rate("50/1h").await;
+    let _pod = fleet.pod("pod", 30);
+    let page = format!("http://{}/", fleet.cluster.nodes[0].http);
+    browser.open(&page).await;
+    browser.until("all('#limits td').includes('50 of 50/1h')").await;
+    browser.open(&format!("{page}#{LIMIT}")).await;
+    browser.until(&format!("all('#permits li')[0] == '50 spent' && {PERMITS_ADD_UP}")).await;
+    browser
+        .until("['cap 50', 'spent 50', '= the rate of 50/1h'].every((text) => all('li').includes(text))")
+        .await;
+    assert_eq!(browser.evaluate("/undefined|NaN|in flight/i.test(document.body.innerText)").await, false);
+    assert_eq!(browser.errors().await, Vec::<String>::new());
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium and chromedriver"]
 async fn the_page_follows_a_scale_out_a_dead_pod_and_a_leader_kill_and_shows_names_as_text() {
     let (mut fleet, browser) = (Fleet::start(FLEETCAP, 3).await, Browser::start().await);
     let leader = fleet.cluster.leader().await.unwrap();
