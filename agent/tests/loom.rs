@@ -27,7 +27,7 @@ use std::{
 };
 
 use fleetcap_agent::clock;
-use fleetcap_proto::{Moment, SlotName};
+use fleetcap_proto::{Moment, SlotName, Window};
 use loom::thread;
 
 use pool::{LeaseStatus, Mishap, Permits, Pool, PoolGroup, Turn, Waiting, Waits};
@@ -227,5 +227,23 @@ fn no_call_begins_once_another_thread_has_heard_of_a_pause_and_a_queued_one_wait
         caller.join().unwrap();
         assert!(matches!(pool.poll(waiter, NOW, Waker::noop()), Turn::Waiting(it) if it.place.queued));
         assert!(pool.try_acquire(&NOW).is_err() && pool.semaphore.spoken_for() == 0);
+    });
+}
+
+#[test]
+fn a_spent_permit_is_counted_or_still_taken_and_is_never_left_unwatched() {
+    loom::model(|| {
+        let pool = leased(2);
+        pool.group.set_window(Some(Window::new(Duration::from_secs(1), None)));
+        assert!(pool.try_begin(&NOW).is_some() && pool.take_notification());
+        assert_eq!(pool.semaphore.remove_taken(pool.spending.take_uncounted()), 1);
+        let caller = in_thread(&pool, |pool| pool.try_begin(&NOW).is_some());
+        let counted = pool.spending.take_uncounted();
+        pool.semaphore.remove_taken(counted);
+        pool.semaphore.withdraw_idle(1, 0);
+        let kept = counted + pool.semaphore.spoken_for();
+        let has_spent = caller.join().unwrap();
+        assert_eq!(kept, u32::from(has_spent));
+        assert!(!has_spent || counted == 1 || pool.take_notification());
     });
 }

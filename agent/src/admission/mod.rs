@@ -91,7 +91,18 @@ impl<S: Borrow<Source>> Admission<S> {
             Err(refusal) => refusal,
         };
         self.give_up();
-        Step::Refused(self.source().explain(refusal, now))
+        Step::Refused(match self.source().explain(refusal, now) {
+            Refusal::Full if self.has_met_rate(now) => Refusal::RateExceeded,
+            refusal => refusal,
+        })
+    }
+
+    /// A call that only tries has had no answer of its own.
+    fn has_met_rate(&self, now: Moment) -> bool {
+        let was_answered = self.waits.borrow_wait != Waits::NONE.borrow_wait;
+        self.source().pool().is_some_and(|pool| pool.group.guard.is_rate())
+            && matches!(self.cap_met(), Cap::Limit | Cap::Class | Cap::Key)
+            && (was_answered || self.source().room_at(now).is_some())
     }
 
     fn would_miss_end_of_pause(&self, now: Moment) -> bool {
@@ -135,7 +146,7 @@ impl<S: Borrow<Source>> Admission<S> {
                     }
                     match self.permit.take() {
                         Some(permit) => {
-                            return Ok(Step::Admitted(Tickets::new(permit, self.local.take())));
+                            return Ok(Step::Admitted(source.begin(permit, self.local.take())));
                         }
                         None => {
                             let borrow = source.pool().map(|pool| pool.usual_borrow_wait(self.waits));
@@ -147,7 +158,7 @@ impl<S: Borrow<Source>> Admission<S> {
                     let waits = left_of(self.waits, self.began, now);
                     match take_turn(source.permits()?, &mut self.waiter, waits, now, waker)? {
                         Progress::Got(permit) if self.local.is_some() || source.local_cap().is_none() => {
-                            return Ok(Step::Admitted(Tickets::new(permit, self.local.take())));
+                            return Ok(Step::Admitted(source.begin(permit, self.local.take())));
                         }
                         Progress::Got(permit) => {
                             self.permit = Some(permit);

@@ -6,7 +6,10 @@ use fleetcap_proto::{Moment, v1::Cap};
 
 use crate::{
     clock::Clock,
-    pool::{Basis, CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, Start, Ticket, Waits},
+    pool::{
+        Basis, CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, SpentPermit, Start,
+        Ticket, Waits,
+    },
 };
 
 #[derive(Clone)]
@@ -37,11 +40,11 @@ impl Source {
     #[inline(always)]
     pub fn take_idle(&self, clock: &impl Clock) -> Option<Tickets> {
         let permit = match self {
-            Self::Leased { pool, local_cap: None } => pool.try_acquire(clock),
-            Self::Local(cap) => cap.try_acquire(clock),
+            Self::Leased { pool, local_cap: None } => pool.try_begin(clock),
+            Self::Local(cap) => cap.try_acquire(clock).ok(),
             Self::Leased { .. } | Self::Invalid(_) => return None,
         };
-        Some(Tickets { permit: permit.ok()?, local: None })
+        Some(Tickets { permit: permit?, local: None })
     }
 
     /// It never waits, but a miss asks the leader for a permit, so that a later try may succeed.
@@ -49,12 +52,34 @@ impl Source {
         let local = self.local_cap().map(|cap| cap.take(now, Waits::NONE)).transpose();
         let local = local.map_err(|refusal| self.explain(refusal, now))?;
         let refusal = match (self.permits()?.take(now, Waits::NONE), self) {
-            (Ok(permit), _) => return Ok(Tickets::new(permit, local)),
+            (Ok(permit), _) => return Ok(self.begin(permit, local)),
             (Err(Refusal::Full), Self::Leased { pool, .. }) => pool.note_miss(now),
             (Err(refusal), _) => refusal,
         };
         self.give_back_local(local);
-        Err(self.explain(refusal, now))
+        Err(match self.explain(refusal, now) {
+            Refusal::Full if self.room_at(now).is_some() => Refusal::RateExceeded,
+            refusal => refusal,
+        })
+    }
+
+    /// When a rate should have room, if the leader has said that it is used up until then.
+    pub fn room_at(&self, now: Moment) -> Option<Moment> {
+        self.pool().map(|pool| pool.hints.room_at()).filter(|at| now < *at)
+    }
+
+    /// `None` unless the call has spent a rate's permit.
+    pub fn spent_permit(&self, tickets: &Tickets) -> Option<SpentPermit> {
+        self.pool()?.spent_permit(&tickets.permit)
+    }
+
+    /// The call has all that it needs, and begins now.
+    pub(super) fn begin(&self, permit: Ticket, local: Option<Ticket>) -> Tickets {
+        let permit = match self.pool() {
+            Some(pool) => pool.begin(permit),
+            None => permit,
+        };
+        Tickets { permit, local: local.and_then(Ticket::into_held) }
     }
 
     /// For a call that began then and did not end well. Its permit must still be held.
@@ -80,7 +105,8 @@ impl Source {
 
     /// Which cap a try met. Unless the leader has said that another is full, that is the permits that the pod has.
     pub fn cap_met_by_try(&self, now: Moment) -> Cap {
-        self.pool().filter(|pool| pool.hints.is_quiet(now)).map_or(Cap::Pod, |pool| pool.hints.cap_met())
+        let is_known = |pool: &&Arc<Pool>| pool.hints.is_quiet(now) || now < pool.hints.room_at();
+        self.pool().filter(is_known).map_or(Cap::Pod, |pool| pool.hints.cap_met())
     }
 
     /// Returns how long the call took, if it was timed.
@@ -196,10 +222,6 @@ impl Source {
 }
 
 impl Tickets {
-    pub(super) fn new(permit: Ticket, local: Option<Ticket>) -> Self {
-        Self { permit, local: local.and_then(Ticket::into_held) }
-    }
-
     #[inline]
     pub fn is_timed(&self) -> bool {
         self.permit.is_timed()

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_proto::{Moment, SlotName, call_lengths, timing::DEFAULT_BORROW_WAIT};
+use fleetcap_proto::{Moment, SlotName, Window, call_lengths, timing::DEFAULT_BORROW_WAIT};
 use parking_lot::Mutex;
 
 use super::{
@@ -92,8 +92,15 @@ impl PoolGroup {
         }
     }
 
-    pub fn local_cap(&self) -> Option<u32> {
-        self.local_cap.get().copied()
+    /// `None` unless the limit is a rate.
+    pub fn set_window(&self, window: Option<Window>) {
+        self.guard.set_window(window);
+        self.outage.set_void(window.is_some());
+    }
+
+    /// The most permits that the pod can use. A cap on its calls at once says nothing of that on a rate.
+    pub fn most_usable(&self) -> Option<u32> {
+        self.local_cap.get().copied().filter(|_| !self.guard.is_rate())
     }
 
     /// Only the first call has an effect.
@@ -144,7 +151,8 @@ impl PoolGroup {
     pub fn unleased_calls(&self, now: Moment) -> u64 {
         let is_valid = now < self.guard.valid_until();
         let of_pool = |pool: &Arc<Pool>| {
-            u64::from(pool.semaphore.in_flight().saturating_sub(if is_valid { pool.permits() } else { 0 }))
+            let in_flight = pool.semaphore.in_flight().saturating_sub(pool.spending.uncounted());
+            u64::from(in_flight.saturating_sub(if is_valid { pool.permits() } else { 0 }))
         };
         self.pools().iter().map(of_pool).sum()
     }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, Window};
 use tokio::sync::{Notify, futures::OwnedNotified};
 
 use super::{LossSignal, Refusal};
@@ -13,6 +13,10 @@ use crate::sync::{AtomicU8, AtomicU64};
 
 pub struct LeaseGuard {
     admit_until: AtomicU64,
+    /// The same, but zero on a rate. So the hot path's one comparison also tells it that there is no more to do.
+    plain_until: AtomicU64,
+    /// In milliseconds: its length in the high half, and its margin below. Zero unless the limit is a rate.
+    window: AtomicU64,
     pub loss: LossSignal,
     /// The lease's deadline, which `admit_until` does not always show. Zero if there is no lease.
     valid_until: AtomicU64,
@@ -35,6 +39,8 @@ impl LeaseGuard {
     pub(super) fn new() -> Self {
         Self {
             admit_until: AtomicU64::new(0),
+            plain_until: AtomicU64::new(0),
+            window: AtomicU64::new(0),
             loss: LossSignal::new(),
             valid_until: AtomicU64::new(0),
             status: AtomicU8::new(LeaseStatus::Starting as u8),
@@ -63,6 +69,7 @@ impl LeaseGuard {
         }
     }
 
+    #[inline]
     pub fn status(&self) -> LeaseStatus {
         use LeaseStatus::*;
         [Starting, Leased, NoLease, UnknownLimit, ShuttingDown, Unauthorized]
@@ -82,11 +89,30 @@ impl LeaseGuard {
         self.valid_until.store(deadline.0, Release);
     }
 
+    #[inline]
+    pub fn is_rate(&self) -> bool {
+        self.window.load(Acquire) != 0
+    }
+
+    /// That of the present lease, or the last.
+    pub fn window(&self) -> Option<Window> {
+        let word = self.window.load(Acquire);
+        let [length, margin] = [word >> 32, u64::from(word as u32)].map(Duration::from_millis);
+        (word != 0).then_some(Window { length, margin })
+    }
+
+    pub(super) fn set_window(&self, window: Option<Window>) {
+        let word = window.map_or(0, |it| (it.length.as_millis() << 32 | it.margin.as_millis()) as u64);
+        self.window.store(word, Release);
+        self.set_plain_until(Moment(self.admit_until.load(Acquire)));
+    }
+
     pub(super) fn set_status(&self, status: LeaseStatus, admit_until: Moment) {
         // A caller never sees admission stopped without its reason, or a lease announced before it admits.
         self.admit_until.fetch_max(admit_until.0, AcqRel);
         let changed = self.status.swap(status as u8, AcqRel) != status as u8;
         self.admit_until.store(admit_until.0, Release);
+        self.set_plain_until(admit_until);
         if changed {
             self.status_changed.notify_waiters();
         }
@@ -95,5 +121,14 @@ impl LeaseGuard {
     #[inline]
     pub(super) fn admits_at(&self, time: Moment) -> bool {
         time.0 < self.admit_until.load(Acquire)
+    }
+
+    #[inline]
+    pub(super) fn admits_plainly_at(&self, time: Moment) -> bool {
+        time.0 < self.plain_until.load(Acquire)
+    }
+
+    fn set_plain_until(&self, admit_until: Moment) {
+        self.plain_until.store(if self.is_rate() { 0 } else { admit_until.0 }, Release);
     }
 }

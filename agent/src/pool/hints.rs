@@ -12,6 +12,7 @@ pub struct Hints {
     quiet_until: AtomicU64,
     shortage: AtomicU8,
     cap_met: AtomicU8,
+    room_at: AtomicU64,
 }
 
 impl Hints {
@@ -21,6 +22,7 @@ impl Hints {
             quiet_until: AtomicU64::new(0),
             shortage: AtomicU8::new(Refusal::Full as u8),
             cap_met: AtomicU8::new(Cap::Unspecified as u8),
+            room_at: AtomicU64::new(0),
         }
     }
 
@@ -46,6 +48,15 @@ impl Hints {
 
     pub fn set_cap_met(&self, cap: Cap) {
         self.cap_met.store(cap as u8, Relaxed);
+    }
+
+    /// When a rate that the leader found used up should have room. It may be past.
+    pub fn room_at(&self) -> Moment {
+        Moment(self.room_at.load(Relaxed))
+    }
+
+    pub fn set_room_at(&self, at: Moment) {
+        self.room_at.store(at.0, Relaxed);
     }
 
     pub fn end_quiet(&self) {

@@ -27,6 +27,7 @@ pub struct CallId {
     pub(super) generation: Generation,
     /// `None` for a call that has no permit, and is never spared.
     pub(super) number: Option<u32>,
+    pub(super) is_spent: bool,
 }
 
 /// The calls that run on after the last loss. No list of calls is kept, so they are the first to ask.

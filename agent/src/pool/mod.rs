@@ -17,6 +17,7 @@ mod pauses;
 mod queue;
 mod refusal;
 mod semaphore;
+mod spending;
 mod stats;
 mod ticket;
 mod word;
@@ -47,6 +48,7 @@ pub use queue::Waiting;
 pub use refusal::Refusal;
 pub(crate) use semaphore::Held;
 pub use semaphore::Semaphore;
+pub use spending::{Spending, SpentPermit, TooLate};
 pub(crate) use stats::Start;
 use stats::Stats;
 pub use stats::{Totals, Usage};
@@ -65,6 +67,7 @@ pub struct Pool {
     pub name: SlotName,
     pub hints: Hints,
     pub listeners: Listeners,
+    pub spending: Spending,
     stats: Stats,
     observer: Observer,
     pause_check: PauseCheck,
@@ -84,6 +87,7 @@ impl Pool {
             name,
             hints: Hints::new(),
             listeners: Listeners::default(),
+            spending: Spending::new(),
             stats: Stats::default(),
             observer: Observer::new(),
             pause_check: PauseCheck::default(),
@@ -94,18 +98,45 @@ impl Pool {
         })
     }
 
-    /// Takes an idle permit: a deadline check and a compare-and-swap.
+    /// Begins a call on an idle permit: a deadline check and a compare-and-swap.
     #[inline(always)]
-    pub fn try_acquire(&self, clock: &impl Clock) -> Result<Ticket, Refusal> {
-        let PoolGroup { guard, pauses, .. } = &*self.group;
+    pub fn try_begin(&self, clock: &impl Clock) -> Option<Ticket> {
+        let guard = &self.group.guard;
         // Read first, so that a ticket taken while its lease is ending is born lost.
         let generation = guard.loss.generation();
         // The caller reads the clock itself: after a pause it may run before any timer does.
         let soon = clock.now_at_most();
-        if !guard.admits_at(soon) {
-            guard.check(clock.now())?;
+        if guard.admits_plainly_at(soon) {
+            return self.take_idle(generation, soon, clock).ok();
         }
-        if pauses.may_apply(&self.pause_check) && self.paused_until(clock.now()).is_some() {
+        self.try_begin_otherwise(generation, soon, clock)
+    }
+
+    /// Takes an idle permit, which can still be given back.
+    pub fn try_acquire(&self, clock: &impl Clock) -> Result<Ticket, Refusal> {
+        let generation = self.group.guard.loss.generation();
+        let now = clock.now();
+        self.group.guard.check(now)?;
+        self.take_idle(generation, now, &now)
+    }
+
+    /// For a rate, and for a lease that is near its deadline.
+    #[inline(never)]
+    fn try_begin_otherwise(
+        &self,
+        generation: Generation,
+        soon: Moment,
+        clock: &impl Clock,
+    ) -> Option<Ticket> {
+        if !self.group.guard.admits_at(soon) {
+            self.group.guard.check(clock.now()).ok()?;
+        }
+        self.take_idle(generation, soon, clock).ok().map(|ticket| self.begin(ticket))
+    }
+
+    #[inline(always)]
+    fn take_idle(&self, generation: Generation, soon: Moment, clock: &impl Clock) -> Result<Ticket, Refusal> {
+        if self.group.pauses.may_apply(&self.pause_check) && self.paused_until(clock.now()).is_some() {
             return Err(Refusal::Paused);
         }
         let basis = Basis::Permit(self.semaphore.try_acquire().ok_or(Refusal::Full)?);
@@ -125,6 +156,10 @@ impl Pool {
 
     pub fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
         let loss = &self.group.guard.loss;
+        // However long its call runs, a spent permit comes back at the same time.
+        if call.is_spent {
+            return false;
+        }
         if self.group.outage.calls() == 0 {
             return loss.has_lost(call.generation, clock);
         }
@@ -204,7 +239,17 @@ impl Pool {
 
     /// Calls that hold a permit, and those that run without one under `observe`.
     pub fn running(&self) -> u32 {
-        self.semaphore.in_flight() + self.observer.calls_without_permit(&self.semaphore)
+        let with_permits = self.semaphore.in_flight().saturating_sub(self.spending.uncounted());
+        with_permits + self.spending.running() + self.observer.calls_without_permit(&self.semaphore)
+    }
+
+    /// What counts against the limit: the running calls, or on a rate the permits that are spent.
+    pub fn in_use(&self) -> u32 {
+        if self.group.guard.is_rate() {
+            self.semaphore.in_flight() + self.spending.cooling()
+        } else {
+            self.running()
+        }
     }
 
     pub fn permits(&self) -> u32 {
@@ -240,7 +285,9 @@ impl Pool {
         if self.group.guard.check(now).is_err() || !self.group.observing.try_begin_call() {
             return None;
         }
-        let joined = self.semaphore.join(now, Kind::Shadow, waits.queue_limit, |queued| {
+        // A call may well be over before a rate's permit comes, and would have spent that all the same.
+        let kind = if self.group.guard.is_rate() { Kind::LastingShadow } else { Kind::Shadow };
+        let joined = self.semaphore.join(now, kind, waits.queue_limit, |queued| {
             self.wait_until(
                 now,
                 Waits { max_wait: waits.max_wait.max(waits.least_in_queue()), ..waits },
@@ -255,7 +302,7 @@ impl Pool {
             self.ask_unattended(now)
         }
         Some(Ticket {
-            basis: Basis::Observed(shadow.map(Box::new)),
+            basis: Basis::Observed(shadow.filter(|_| kind == Kind::Shadow).map(Box::new)),
             generation,
             start: self.stats.note_slow_admission(now),
         })
@@ -273,6 +320,7 @@ impl Pool {
         match basis {
             Basis::Permit(held) => self.release_permit(held),
             Basis::Observed(shadow) => self.end_observed(shadow),
+            Basis::Spent => self.end_spent(),
         }
     }
 

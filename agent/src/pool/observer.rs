@@ -85,10 +85,11 @@ impl Observer {
 
     /// A shadow has no caller to give up for it. Returns when the next one is due to.
     pub fn expire_shadows(&self, now: Moment, semaphore: &Semaphore) -> Moment {
+        let mut deadlines = self.deadlines.lock();
         if semaphore.waiting().shadows == 0 {
+            deadlines.clear();
             return Moment::NEVER;
         }
-        let mut deadlines = self.deadlines.lock();
         let later = deadlines.split_off(&(now, u64::MAX));
         let next = later.first().map_or(Moment::NEVER, |(until, _)| *until);
         let due = std::mem::replace(&mut *deadlines, later);

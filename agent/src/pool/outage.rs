@@ -18,6 +18,8 @@ const SURVEY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct OutageCap {
     calls: OnceLock<u32>,
+    /// The limit is a rate, which a number of calls at once cannot stand in for.
+    is_void: AtomicBool,
     /// The lease admits calls, and yet the outage is not over for this pod.
     outlasts_lease: AtomicBool,
     /// Locked from counting the pod's calls until one more is counted.
@@ -35,6 +37,7 @@ impl OutageCap {
     pub(super) fn new() -> Self {
         Self {
             calls: OnceLock::new(),
+            is_void: AtomicBool::new(false),
             outlasts_lease: AtomicBool::new(false),
             in_use: Mutex::new(PoolsInUse::default()),
         }
@@ -42,12 +45,16 @@ impl OutageCap {
 
     /// 0 if there is none.
     pub fn calls(&self) -> u32 {
-        self.calls.get().copied().unwrap_or(0)
+        self.calls.get().copied().filter(|_| !self.is_void.load(Acquire)).unwrap_or(0)
     }
 
     /// Only the first call has an effect. It must come before the protocol is given the group.
     pub fn set_calls(&self, calls: u32) {
         self.calls.get_or_init(|| calls);
+    }
+
+    pub(super) fn set_void(&self, is_void: bool) {
+        self.is_void.store(is_void, Release);
     }
 
     pub fn set_outlasts_lease(&self, outlasts: bool) {

@@ -19,6 +19,8 @@ pub struct Queue {
     queued: usize,
     last_number: u64,
     pub shadows: ShadowCounts,
+    /// The permits of lasting shadows.
+    pub unclaimed: Vec<Held>,
 }
 
 struct Entry {
@@ -33,6 +35,8 @@ pub enum Kind {
     Caller,
     /// Nobody polls it, so what becomes of it is counted.
     Shadow,
+    /// A shadow that stays in line when its call has ended.
+    LastingShadow,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -122,7 +126,7 @@ impl Queue {
         }
         self.borrowers.extend((!queued).then_some((self.last_number, until)));
         self.queued += usize::from(queued);
-        self.shadows.waiting += u32::from(kind == Kind::Shadow);
+        self.shadows.waiting += u32::from(kind != Kind::Caller);
         self.line.insert(self.last_number, Entry { kind, queued, since, waker: None });
         Place { number: self.last_number, kind, queued }
     }
@@ -153,11 +157,13 @@ impl Queue {
     /// Takes one out of the line, and gives whom to wake.
     pub fn decide(&mut self, number: u64, outcome: Result<Held, Refusal>) -> Option<Waker> {
         let entry = self.remove(number)?;
-        if entry.kind == Kind::Shadow && outcome.is_err() {
-            self.shadows.refused += 1;
-        } else {
-            self.shadows.served += u32::from(entry.kind == Kind::Shadow);
-            self.outcomes.insert(number, outcome);
+        match (entry.kind, outcome) {
+            (Kind::Shadow | Kind::LastingShadow, Err(_)) => self.shadows.refused += 1,
+            (Kind::LastingShadow, Ok(held)) => self.unclaimed.push(held),
+            (kind, outcome) => {
+                self.shadows.served += u32::from(kind == Kind::Shadow);
+                self.outcomes.insert(number, outcome);
+            }
         }
         entry.waker
     }
@@ -184,7 +190,7 @@ impl Queue {
         self.borrowers.remove(&number);
         self.overflow.remove(&number);
         self.queued -= usize::from(entry.queued);
-        self.shadows.waiting -= u32::from(entry.kind == Kind::Shadow);
+        self.shadows.waiting -= u32::from(entry.kind != Kind::Caller);
         Some(entry)
     }
 }

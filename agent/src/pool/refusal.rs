@@ -14,11 +14,12 @@ pub enum Refusal {
     ShuttingDown,
     NoAnswer,
     Paused,
+    RateExceeded,
 }
 
 impl Refusal {
     /// In the order of their discriminants, so that one can be kept in an atomic.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -31,5 +32,6 @@ impl Refusal {
         Self::ShuttingDown,
         Self::NoAnswer,
         Self::Paused,
+        Self::RateExceeded,
     ];
 }

@@ -75,9 +75,23 @@ impl Semaphore {
         self.change_allowed(|word| word.allowed() - word.idle().saturating_sub(keep).min(most));
     }
 
-    /// Stops admitting on permits, busy or not.
-    pub fn withdraw(&self, permits: u32) {
-        self.change_allowed(|word| word.allowed().saturating_sub(permits));
+    /// Stops admitting on permits, busy or not. Says on how many it was admitting.
+    pub fn withdraw(&self, permits: u32) -> u32 {
+        self.change_allowed(|word| word.allowed().saturating_sub(permits)).allowed().min(permits)
+    }
+
+    pub fn allow_more(&self, calls: u32) {
+        if self.change_allowed(|word| word.allowed().saturating_add(calls)).has_waiters() {
+            self.serve_waiters();
+        }
+    }
+
+    /// Forgets permits that are taken and will never be released. Says on how many it was admitting.
+    pub fn remove_taken(&self, permits: u32) -> u32 {
+        let remove = |word| Some(Word(word).without_calls(permits).0);
+        Word(self.word.0.fetch_update(AcqRel, Acquire, remove).unwrap_or_else(|word| word))
+            .allowed()
+            .min(permits)
     }
 
     /// How many permits are in use or may yet be. Calls are admitted only below what is allowed, so this
@@ -219,6 +233,10 @@ impl Semaphore {
         let wakers =
             choose(&queue).into_iter().filter_map(|number| queue.decide(number, Err(refusal))).collect();
         self.serve(queue, wakers);
+    }
+
+    pub(super) fn take_unclaimed(&self) -> Vec<Held> {
+        std::mem::take(&mut self.queue.lock().unclaimed)
     }
 
     pub(super) fn shadows(&self) -> ShadowCounts {

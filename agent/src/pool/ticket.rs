@@ -23,6 +23,8 @@ pub enum Basis {
     Permit(Held),
     /// Only `observe` let it through.
     Observed(Option<Box<Shadow>>),
+    /// Its permit was a rate's, and comes back by itself.
+    Spent,
 }
 
 /// A caller in line. Polling it to its end, or leaving, uses it up.
@@ -98,7 +100,7 @@ impl Ticket {
     #[inline]
     pub fn call_id(&self) -> CallId {
         let number = if let Basis::Permit(held) = &self.basis { Some(held.number()) } else { None };
-        CallId { generation: self.generation, number }
+        CallId { generation: self.generation, number, is_spent: matches!(self.basis, Basis::Spent) }
     }
 }
 

@@ -51,6 +51,11 @@ impl Word {
         reading.wrapping_add((u32::from(self.0 & ODD_ERA != 0) ^ reading) & 1)
     }
 
+    /// As many fewer calls are allowed, as far as that goes.
+    pub fn without_calls(self, calls: u32) -> Self {
+        Self(self.0 - u64::from(calls) * ONE_CALL).with_allowed(self.allowed().saturating_sub(calls))
+    }
+
     pub fn with_allowed(self, allowed: u32) -> Self {
         Self(self.0 & !(FIELD << FIELD_BITS) | u64::from(allowed).min(FIELD) << FIELD_BITS)
     }
