@@ -170,7 +170,7 @@ impl Link {
     fn obey(&mut self, command: Command) {
         match command {
             Command::AddLimit(limit, group) => self.agent.add_limit(SystemClock.now(), limit, group),
-            Command::RemoveLimit(limit) => self.agent.remove_limit(&limit),
+            Command::RemoveLimit(limit) => self.agent.remove_limit(SystemClock.now(), &limit),
             Command::ShutDown => self.agent.shut_down(SystemClock.now()),
         }
     }

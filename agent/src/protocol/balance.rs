@@ -5,9 +5,10 @@ use std::time::Duration;
 use fleetcap_proto::{
     Dialect, Moment, SlotRef,
     v1::{Advice, Grant, Recall, Return, Saturated, ToLeader},
+    whole_millis,
 };
 
-use super::{Outbox, claim::Claim};
+use super::{Outbox, claim::Claim, cooling::Cooling};
 use crate::pool::{Pool, Refusal};
 
 /// A leader of the first release leaves two things to the agent. A worker that has just finished a call has this long
@@ -21,8 +22,10 @@ pub struct PermitBalance {
     /// All that the leader counts on this agent to account for, including permits that are due back.
     pub permits: u32,
     pub claim: Claim,
-    /// How many calls the leader believes to be running.
-    pub told_running: u32,
+    pub cooling: Cooling,
+    /// How many permits the leader believes to be in use, and when it believes that the first has cooled.
+    pub told_in_use: u32,
+    pub told_first_due: Option<Moment>,
     dialect: Dialect,
     /// Those that the leader wants back whether or not a caller waits for them.
     draining: u32,
@@ -38,7 +41,9 @@ impl PermitBalance {
             slot_ref,
             permits: 0,
             claim: Claim::new(pool),
-            told_running: 0,
+            cooling: Cooling::default(),
+            told_in_use: 0,
+            told_first_due: None,
             dialect: Dialect::First,
             draining: 0,
             keep_idle: u32::MAX,
@@ -49,7 +54,7 @@ impl PermitBalance {
 
     /// A new stream knows nothing of earlier borrows, drains or advice.
     pub fn restart(&mut self, dialect: Dialect, pool: &Pool) {
-        (self.dialect, self.draining, self.told_running) = (dialect, 0, 0);
+        (self.dialect, self.draining, self.told_in_use, self.told_first_due) = (dialect, 0, 0, None);
         self.claim.restart(dialect);
         self.set_keep_idle(Moment::ZERO, None, pool);
         self.end_quiet(pool);
@@ -57,38 +62,50 @@ impl PermitBalance {
 
     /// With no stream, a permit can reach no other pod's caller. So this pod's may as well use it.
     pub fn reuse_all(&mut self, pool: &Pool) {
-        pool.semaphore.allow(if pool.is_paused() { 0 } else { self.permits - self.draining });
+        self.cooling.allow(if pool.is_paused() { 0 } else { self.permits - self.draining }, pool);
+    }
+
+    /// Each of its permits goes back once it is no longer in use.
+    pub fn stop_admitting(&mut self, pool: &Pool) {
+        self.cooling.allow(0, pool);
+    }
+
+    /// For a message that says so: how many permits are in use, and how soon the first of them has cooled.
+    pub fn tell_use(&mut self, now: Moment, pool: &Pool) -> (u32, Option<u32>) {
+        (self.told_in_use, self.told_first_due) = (pool.in_use(), self.cooling.first_due(pool));
+        (self.told_in_use, self.told_first_due.map(|due| whole_millis(due.since(now))))
     }
 
     pub fn handle_grant(&mut self, now: Moment, grant: &Grant, pool: &Pool, leaving: bool) {
         self.set_permits(self.permits.saturating_add(grant.permits), pool);
         self.draining = 0;
         if self.dialect == Dialect::Claims && grant.keep_idle == Some(0) {
-            self.told_running = self.told_running.saturating_add(grant.permits);
+            self.told_in_use = self.told_in_use.saturating_add(grant.permits);
         }
         self.claim.handle_grant(grant.permits, pool.semaphore.waiting().all());
         pool.hints.set_shortage(Refusal::Full);
+        pool.hints.set_room_at(Moment::ZERO);
         self.set_keep_idle(now, grant.keep_idle, pool);
         self.end_quiet(pool);
-        pool.semaphore.allow(if leaving || pool.is_paused() { 0 } else { self.permits });
-        grant.reuse.into_iter().for_each(|most| pool.semaphore.allow_at_most(most));
+        self.cooling.allow(if leaving || pool.is_paused() { 0 } else { self.permits }, pool);
+        grant.reuse.into_iter().for_each(|most| self.cooling.allow_at_most(most, pool));
     }
 
     pub fn handle_advice(&mut self, now: Moment, advice: &Advice, pool: &Pool) {
         self.set_keep_idle(now, advice.keep_idle, pool);
         self.end_quiet(pool);
-        advice.reuse.into_iter().for_each(|most| pool.semaphore.allow_at_most(most));
+        advice.reuse.into_iter().for_each(|most| self.cooling.allow_at_most(most, pool));
     }
 
     pub fn handle_recall(&mut self, now: Moment, recall: &Recall, pool: &Pool, out: &mut Outbox) {
         if recall.drain {
             self.draining = self.draining.saturating_add(recall.permits).min(self.permits);
-            pool.semaphore.withdraw(recall.permits);
+            self.cooling.withdraw(recall.permits, pool);
         } else {
             pool.semaphore.withdraw_idle(recall.permits, 0);
         }
         pool.listeners.tell(recall.wanted);
-        let returned = self.give_back(!recall.drain || self.dialect == Dialect::First, pool, out);
+        let returned = self.give_back(now, !recall.drain || self.dialect == Dialect::First, pool, out);
         if recall.last && returned == 0 {
             self.set_keep_idle(now, Some(0), pool);
         }
@@ -109,6 +126,8 @@ impl PermitBalance {
             tracing::error!(limit = %pool.group.limit, class = %pool.name.class, cause = ?shortage, "the class cannot be used");
         }
         pool.hints.set_cap_met(saturated.cap());
+        let room_in = Duration::from_millis(saturated.room_in_ms.into());
+        pool.hints.set_room_at(if room_in.is_zero() { Moment::ZERO } else { now + room_in });
         pool.refuse_borrowers(saturated.refused.unwrap_or(u32::MAX), quiet_until);
         pool.take_unattended_misses();
         match saturated.refused {
@@ -132,13 +151,14 @@ impl PermitBalance {
         if let Some(borrow) = self.claim.act(now, self.slot_ref, pool) {
             out.send(ToLeader::Borrow(borrow));
         }
-        self.give_back(false, pool, out);
+        self.give_back(now, false, pool, out);
     }
 
     /// Whether the pool has a reason to have notified the agent.
     pub fn is_behind(&self, pool: &Pool) -> bool {
         let surplus = pool.semaphore.idle() > self.keep_idle && self.shed_at == Moment::NEVER;
-        surplus || self.permits > pool.semaphore.spoken_for() || self.claim.is_behind(pool)
+        let is_due_back = self.permits > self.cooling.spoken_for(pool);
+        surplus || is_due_back || self.claim.is_behind(pool) || pool.spending.is_unwatched()
     }
 
     pub fn next_timeout(&self) -> Moment {
@@ -158,14 +178,21 @@ impl PermitBalance {
     }
 
     /// Says how many it returned.
-    fn give_back(&mut self, answers_recall: bool, pool: &Pool, out: &mut Outbox) -> u32 {
-        let permits = self.permits.saturating_sub(pool.semaphore.spoken_for());
+    fn give_back(&mut self, now: Moment, answers_recall: bool, pool: &Pool, out: &mut Outbox) -> u32 {
+        let permits = self.permits.saturating_sub(self.cooling.spoken_for(pool));
         if permits > 0 || answers_recall {
             self.set_permits(self.permits - permits, pool);
             self.draining = self.draining.saturating_sub(permits);
-            let (lease_id, slot, in_flight) = (self.slot_ref.lease.0, self.slot_ref.slot.0, pool.running());
-            self.told_running = in_flight;
-            out.send(ToLeader::Return(Return { lease_id, slot, permits, in_flight, answers_recall }));
+            let (lease_id, slot) = (self.slot_ref.lease.0, self.slot_ref.slot.0);
+            let (in_flight, cools_in_ms) = self.tell_use(now, pool);
+            out.send(ToLeader::Return(Return {
+                lease_id,
+                slot,
+                permits,
+                in_flight,
+                answers_recall,
+                cools_in_ms,
+            }));
         }
         permits
     }

@@ -125,7 +125,8 @@ impl Claim {
         }
         let waiting = pool.semaphore.waiting();
         let tries = self.tries.max((self.wants_first_permit && waiting.all() == 0).into());
-        let room = pool.group.local_cap().unwrap_or(MAX_CONCURRENT).saturating_sub(pool.permits());
+        let room =
+            pool.group.most_usable().map_or(MAX_CONCURRENT, |most| most.saturating_sub(pool.permits()));
         Wants { queued: waiting.queued, borrowing: waiting.all() - waiting.queued, tries: tries.min(room) }
     }
 
@@ -163,7 +164,7 @@ impl Claim {
             refused: self.refused,
             waited_us: front.arrivals.iter().map(|at| now.since(*at).as_micros() as u64).collect(),
             time_left_ms: front.answer_by.since(now).as_millis().try_into().unwrap_or(u32::MAX),
-            most: pool.group.local_cap(),
+            most: pool.group.most_usable(),
         };
         (self.told, self.told_arrivals) = (wants, front.arrivals.into());
         (self.told_at, self.due) = (now, Moment::NEVER);

@@ -1,4 +1,4 @@
-//! Estimates how many calls a pod would have in flight with no cap.
+//! Estimates how many permits a pod would have in use with no cap.
 
 use std::time::Duration;
 
@@ -15,10 +15,36 @@ pub struct Demand {
     pub calls: f64,
     /// 0 until a call has been timed.
     pub hold_seconds: f64,
+    unserved: Unserved,
+}
+
+/// The calls that a rate had no permit for, in this stretch of one cooling time and in the one before.
+#[derive(Default)]
+struct Unserved {
+    calls: [f64; 2],
+    /// How much of this stretch has gone, from 0 to 1.
+    gone: f64,
 }
 
 impl Demand {
     pub fn sample(&mut self, elapsed: Duration, usage: &Usage, pool: &Pool) {
+        match pool.group.guard.window() {
+            Some(window) => self.sample_rate(elapsed, usage, pool, window.cooling()),
+            None => self.sample_calls(elapsed, usage, pool),
+        }
+    }
+
+    /// What is spent is already a sum over the window, and needs no smoothing.
+    fn sample_rate(&mut self, elapsed: Duration, usage: &Usage, pool: &Pool, cooling: Duration) {
+        let missed = f64::from(usage.calls.refused) + f64::from(usage.calls.would_refuse);
+        let unserved = self.unserved.add(elapsed.div_duration_f64(cooling), missed);
+        self.calls = (f64::from(pool.in_use() + pool.semaphore.waiting().all()) + unserved).min(MAX_ESTIMATE);
+        if self.calls > 0.0 {
+            self.hold_seconds = cooling.as_secs_f64();
+        }
+    }
+
+    fn sample_calls(&mut self, elapsed: Duration, usage: &Usage, pool: &Pool) {
         if usage.timed_calls > 0 {
             let timed = f64::from(usage.timed_calls);
             let weight = if self.hold_seconds == 0.0 { 1.0 } else { timed / (timed + 16.0) };
@@ -41,5 +67,19 @@ impl Demand {
         if self.calls < NEGLIGIBLE {
             self.calls = 0.0;
         }
+    }
+}
+
+impl Unserved {
+    /// `elapsed` is in cooling times. Says about how many there were in the last one.
+    fn add(&mut self, elapsed: f64, calls: f64) -> f64 {
+        let ([this, last], gone) = (self.calls, self.gone + elapsed);
+        self.calls = match gone {
+            ..1.0 => [this + calls, last],
+            ..2.0 => [calls, this],
+            _ => [calls, 0.0],
+        };
+        self.gone = gone.fract();
+        self.calls[0] + (1.0 - self.gone) * self.calls[1]
     }
 }

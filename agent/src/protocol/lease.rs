@@ -45,16 +45,20 @@ impl Lease {
         let deadline = sent_at + self.ttl();
         // Calls are cancelled early enough for their permits to linger, but a lease is never given up to that.
         let lead = cancel_linger.min(self.ttl() / 4);
-        let lose_at = deadline + Duration::from_millis(terms.grace_ms.into()) - lead;
+        let lose_at = match terms.window() {
+            Some(_) => Moment::NEVER,
+            None => deadline + Duration::from_millis(terms.grace_ms.into()) - lead,
+        };
         (self.admit_until, self.lose_at) = if self.outlasts_outages() {
             (Moment::NEVER, Moment::NEVER)
         } else {
             (deadline.min(lose_at), lose_at)
         };
+        group.set_window(terms.window());
         group.guard.set_valid_until(deadline.min(lose_at));
         group.guard.loss.set_lost_at(self.lose_at);
         group.set_observing(terms.observe);
-        if is_shorter {
+        if is_shorter && terms.window().is_none() {
             self.has_marked_calls = true;
             group.pools().iter().for_each(|pool| pool.semaphore.mark_calls());
         }

@@ -105,7 +105,14 @@ impl LimitSession {
         cancel_linger: Duration,
     ) {
         if let Some(lease) = &mut self.lease {
+            let (window, outage_cap) = (self.group.guard.window(), self.group.outage.calls());
             lease.renew(sent_at, terms, cancel_linger, &self.group);
+            if window != terms.window() {
+                self.slots.edit_all(|_| {});
+            }
+            if outage_cap > self.group.outage.calls() {
+                tracing::warn!(limit = %self.limit, "the limit is a rate, so the outage cap does not apply");
+            }
             self.pushback.handle_terms(now, &terms, &self.group);
             self.round_trips.rotate_right(1);
             self.round_trips[0] = now.since(sent_at);
@@ -225,8 +232,7 @@ impl LimitSession {
     }
 
     pub fn has_calls(&self) -> bool {
-        self.group.observing.running_calls() > 0
-            || self.slots.iter().any(|slot| slot.pool.semaphore.in_flight() > 0)
+        self.group.observing.running_calls() > 0 || self.slots.iter().any(|slot| slot.pool.running() > 0)
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -260,6 +266,8 @@ impl LimitSession {
         }
         if self.group.outage.calls() > 0 {
             self.follow_outage(now, self.lease.is_some() && admit_until.is_none(), leaving);
+        } else {
+            self.outage.rest();
         }
     }
 
@@ -297,6 +305,7 @@ impl LimitSession {
             lose_at,
             self.outage.next_timeout(),
             self.pushback.next_end(),
+            self.slots.next_cooling(),
         ];
         let for_stream = match &self.lease {
             Some(_) if attached => self.slots.next_timeout(out).min(self.pushback.tell_at(&self.group, out)),
@@ -339,14 +348,15 @@ impl LimitSession {
     }
 
     fn close_if_drained(&mut self, now: Moment, out: &mut Outbox) {
-        let drained = self.slots.iter().all(|slot| slot.balance.permits == 0) && !self.has_calls();
+        let drained = !self.has_calls() && self.slots.is_drained(now);
         let Some(lease) = &mut self.lease else { return };
         lease.closing |= drained;
         if lease.closing && !std::mem::replace(&mut lease.close_sent, true) {
             let id = lease.id;
             self.sample(now, TRAFFIC_INTERVAL);
             self.send_traffic(now, id, out);
-            out.send(ToLeader::Close(Close { lease_id: id.0 }));
+            self.slots.stop_admitting();
+            out.send(ToLeader::Close(Close { lease_id: id.0, spent: self.slots.spent(now) }));
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod balance;
 mod claim;
+mod cooling;
 mod demand;
 mod lease;
 mod limit_session;
@@ -15,6 +16,7 @@ mod slot;
 mod slots;
 mod standing;
 mod stream;
+mod timetable;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -131,14 +133,14 @@ impl Agent {
     }
 
     /// Ends the lease on a limit that has no calls. With no stream, it is left to expire.
-    pub fn remove_limit(&mut self, limit: &LimitName) {
+    pub fn remove_limit(&mut self, now: Moment, limit: &LimitName) {
         let Some(mut session) = self.sessions.remove(limit) else { return };
         session.slots.stop_admitting();
         let Some(lease) = session.lease else { return };
         self.limits_by_lease.remove(&lease.id);
         if self.is_attached() {
             self.closing.insert(lease.id, limit.clone());
-            self.out.send(ToLeader::Close(Close { lease_id: lease.id.0 }));
+            self.out.send(ToLeader::Close(Close { lease_id: lease.id.0, spent: session.slots.spent(now) }));
         }
     }
 
@@ -199,6 +201,7 @@ impl Agent {
                 session.sample(now, elapsed);
             }
             session.follow_pauses(now, !attached && session.may_use_permits(self.leaving), elapsed.is_some());
+            session.slots.cool(now);
             session.group.serve_in_outage(now);
             if attached {
                 session.act(now, self.leaving, &mut self.out);

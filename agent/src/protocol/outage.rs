@@ -33,6 +33,11 @@ impl Outage {
         now >= self.since
     }
 
+    /// The outage cap does not apply.
+    pub fn rest(&mut self) {
+        self.follow_at = Moment::NEVER;
+    }
+
     pub fn next_timeout(&self) -> Moment {
         self.follow_at
     }

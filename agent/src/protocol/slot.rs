@@ -23,7 +23,6 @@ pub struct Slot {
     pub demand: Demand,
     /// A caller has missed, or has released a permit that may be due back.
     pub notified: bool,
-    pub due: Moment,
     pub used_at: Moment,
     has_had_callers: bool,
     /// When it was first seen with a permit and no caller so far.
@@ -45,7 +44,8 @@ pub enum News {
 
 #[derive(Clone, Copy, Default)]
 struct Readings {
-    running: u32,
+    in_use: u32,
+    first_due: Option<Moment>,
     waiting: u32,
     listening: u32,
     demand: f32,
@@ -60,7 +60,6 @@ impl Slot {
             balance,
             demand,
             notified: true,
-            due: Moment::NEVER,
             used_at: now,
             has_had_callers: false,
             unused_since: Moment::NEVER,
@@ -93,9 +92,12 @@ impl Slot {
 
     /// R6: the permits are gone. Calls that run on only reduce what the next lease admits.
     pub fn drop_permits(&mut self) {
-        self.pool.semaphore.allow(0);
+        self.balance.stop_admitting(&self.pool);
+        self.balance.cooling.forget(&self.pool);
         self.pool.show_permits(0);
+        let cooling = std::mem::take(&mut self.balance.cooling);
         self.balance = PermitBalance::new(self.balance.slot_ref, &self.pool);
+        self.balance.cooling = cooling;
     }
 
     /// Adds what has happened since the last sample to `calls`.
@@ -130,7 +132,7 @@ impl Slot {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.pool.running() + self.pool.semaphore.waiting().all() == 0
+        self.pool.running() + self.pool.in_use() + self.pool.semaphore.waiting().all() == 0
     }
 
     /// Stops admitting, if it has no calls. After that it may be forgotten with all its permits.
@@ -139,7 +141,7 @@ impl Slot {
             return false;
         }
         self.pool.semaphore.withdraw_idle(u32::MAX, 0);
-        if self.pool.semaphore.spoken_for() > 0 {
+        if self.balance.cooling.spoken_for(&self.pool) > 0 {
             // A call slipped in. What was withdrawn goes back to the leader.
             self.pool.notify();
             return false;
@@ -158,13 +160,13 @@ impl Slot {
         // The leader takes a slot that it has not heard of to be idle.
         let untold = self.pool.name.has_key().then(Readings::default);
         let Some(last) = self.reported.or(untold) else { return News::Urgent };
-        Readings { running: self.balance.told_running, ..last }.news(self.readings())
+        let (in_use, first_due) = (self.balance.told_in_use, self.balance.told_first_due);
+        Readings { in_use, first_due, ..last }.news(self.readings())
     }
 
     pub fn report(&mut self, now: Moment, leaving: bool, out: &mut Outbox) {
-        let Readings { running: in_flight, waiting, listening, demand } =
-            *self.reported.insert(self.readings());
-        self.balance.told_running = in_flight;
+        let Readings { waiting, listening, demand, .. } = *self.reported.insert(self.readings());
+        let (in_flight, cools_in_ms) = self.balance.tell_use(now, &self.pool);
         self.report_by = self.report_by.max(now + BORROW_REPEAT_INTERVAL);
         out.send(ToLeader::Report(Report {
             lease_id: self.balance.slot_ref.lease.0,
@@ -175,6 +177,7 @@ impl Slot {
             hold_seconds: self.demand.hold_seconds as f32,
             leaving,
             listening,
+            cools_in_ms,
             wait_ms: whole_millis(self.pool.latest_wait(now)),
             class: self.pool.name.class.to_string(),
             key: self.pool.name.key.to_string(),
@@ -183,7 +186,8 @@ impl Slot {
 
     fn readings(&self) -> Readings {
         Readings {
-            running: self.pool.running(),
+            in_use: self.pool.in_use(),
+            first_due: self.balance.cooling.first_due(&self.pool),
             waiting: self.pool.semaphore.waiting().callers,
             listening: self.pool.listeners.count(),
             demand: self.demand.calls as f32,
@@ -193,7 +197,7 @@ impl Slot {
 
 impl Readings {
     fn news(self, new: Self) -> News {
-        let counts = |it: Self| (it.running, it.waiting, it.listening);
+        let counts = |it: Self| (it.in_use, it.first_due, it.waiting, it.listening);
         let is_close = (self.demand - new.demand).abs() <= 0.1 + 0.02 * self.demand;
         match () {
             () if counts(self) != counts(new) => News::Urgent,

@@ -9,13 +9,15 @@ use std::{
 
 use fleetcap_proto::{
     Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
-    bounds::{MAX_CLASS_NAMES, MAX_CLASSES},
-    v1::{Calls, CloseSlot, Holding, ToLeader},
+    bounds::{MAX_BATCHES_PER_CLOSE, MAX_CLASS_NAMES, MAX_CLASSES},
+    v1::{Calls, CloseSlot, Holding, SpentPermits, ToLeader},
+    whole_millis,
 };
 
 use super::{
     Outbox,
     slot::{News, Slot},
+    timetable::Timetable,
 };
 use crate::pool::{PauseScope, Pool, Refusal};
 
@@ -33,7 +35,9 @@ pub struct Slots {
     slots: BTreeMap<SlotId, Slot>,
     ids: BTreeMap<SlotName, SlotId>,
     last_id: u64,
-    due: BTreeSet<(Moment, SlotId)>,
+    /// When each has something to say, and when its spent permits need attention. That needs no stream.
+    due: Timetable,
+    cooling_due: Timetable,
     /// Slots that may need a report: now, and when the agent next speaks.
     unreported: BTreeSet<SlotId>,
     with_minor_news: BTreeSet<SlotId>,
@@ -56,7 +60,8 @@ impl Slots {
             ids: [(default.name.clone(), SlotId::DEFAULT)].into(),
             slots: [(SlotId::DEFAULT, Slot::new(now, lease.default_slot(), default, dialect))].into(),
             last_id: 0,
-            due: BTreeSet::new(),
+            due: Timetable::default(),
+            cooling_due: Timetable::default(),
             unreported: BTreeSet::new(),
             with_minor_news: BTreeSet::new(),
             last_reported: SlotId::DEFAULT,
@@ -82,8 +87,12 @@ impl Slots {
     /// Changes a slot, which is then tended at the next chance.
     pub fn edit(&mut self, id: SlotId, change: impl FnOnce(&mut Slot)) -> Option<()> {
         change(self.slots.get_mut(&id)?);
-        self.schedule(id, Moment::ZERO);
+        self.tend_soon(id);
         Some(())
+    }
+
+    pub fn edit_all(&mut self, change: impl Fn(&mut Slot)) {
+        self.slots.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| _ = self.edit(id, &change));
     }
 
     pub fn handle_notified(&mut self, now: Moment, pool: Arc<Pool>, has_room: bool) {
@@ -96,7 +105,7 @@ impl Slots {
             let slot_ref = self.new_slot_ref();
             self.ids.insert(pool.name.clone(), slot_ref.slot);
             self.slots.insert(slot_ref.slot, Slot::new(now, slot_ref, pool, self.dialect));
-            self.schedule(slot_ref.slot, Moment::ZERO);
+            self.tend_soon(slot_ref.slot);
         } else {
             // Nobody would ever serve those that are queued.
             pool.semaphore.refuse_all(Refusal::Full);
@@ -108,7 +117,7 @@ impl Slots {
     /// The leader closes every slot that is not listed, so those get new numbers.
     pub fn restart(&mut self, lease: LeaseId, admitting: bool) -> Vec<Holding> {
         self.lease = lease;
-        (self.due, self.unreported, self.with_minor_news, self.closed) = Default::default();
+        (self.due, self.cooling_due, self.unreported, self.with_minor_news, self.closed) = Default::default();
         let mut holdings = Vec::new();
         for (id, mut slot) in std::mem::take(&mut self.slots) {
             let listed = id == SlotId::DEFAULT || slot.balance.permits > 0;
@@ -118,12 +127,12 @@ impl Slots {
                 slot: id.0,
                 permits: slot.balance.permits,
             }));
-            (slot.balance.slot_ref, slot.due) = (slot_ref, Moment::NEVER);
+            slot.balance.slot_ref = slot_ref;
             slot.restart(self.dialect, admitting);
             self.ids.insert(slot.pool.name.clone(), slot_ref.slot);
             self.slots.insert(slot_ref.slot, slot);
             self.unreported.insert(slot_ref.slot);
-            self.schedule(slot_ref.slot, Moment::ZERO);
+            self.tend_soon(slot_ref.slot);
         }
         holdings
     }
@@ -137,9 +146,7 @@ impl Slots {
     }
 
     pub fn stop_admitting(&mut self) {
-        for id in self.slots.keys().copied().collect::<Vec<_>>() {
-            self.edit(id, |slot| slot.pool.semaphore.allow(0));
-        }
+        self.edit_all(|slot| slot.balance.stop_admitting(&slot.pool));
     }
 
     /// A pause has begun, changed or ended.
@@ -149,11 +156,52 @@ impl Slots {
         for id in ids {
             self.edit(id, |slot| {
                 if slot.pool.is_paused() {
-                    slot.pool.semaphore.allow(0);
+                    slot.balance.stop_admitting(&slot.pool);
                     slot.pool.semaphore.wake_all();
                 }
             });
         }
+    }
+
+    /// Counts spent permits, and frees those that have cooled.
+    pub fn cool(&mut self, now: Moment) {
+        while let Some(id) = self.cooling_due.due(now) {
+            let Slot { pool, balance, .. } = self.slots.get_mut(&id).expect("a closed slot is never due");
+            if balance.cooling.keep_time(now, pool) {
+                self.due.set(id, Moment::ZERO);
+            }
+            self.cooling_due.set(id, balance.cooling.next_timeout(pool).max(now + Duration::from_nanos(1)));
+        }
+    }
+
+    pub fn next_cooling(&self) -> Moment {
+        self.cooling_due.next_timeout()
+    }
+
+    /// Whether all the permits that it has are spent. It must have no calls, and begin no more.
+    pub fn is_drained(&mut self, now: Moment) -> bool {
+        let uncounted = self.slots.iter().filter(|(_, slot)| slot.pool.spending.uncounted() > 0);
+        for id in uncounted.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.edit(id, |slot| slot.balance.cooling.count(now, &slot.pool));
+        }
+        self.iter().all(|slot| slot.balance.permits <= slot.balance.cooling.permits())
+    }
+
+    /// For a `Close`, with the same conditions.
+    pub fn spent(&mut self, now: Moment) -> Vec<SpentPermits> {
+        self.is_drained(now);
+        let spending: Vec<_> =
+            self.slots.iter_mut().filter(|(_, slot)| slot.balance.cooling.permits() > 0).collect();
+        let batches_each = (MAX_BATCHES_PER_CLOSE / spending.len().max(1)).max(1);
+        let of_slot = |(id, slot): (&SlotId, &mut Slot)| {
+            let (schedule, slot) = (slot.balance.cooling.schedule(now, batches_each, &slot.pool), id.0);
+            schedule.into_iter().map(move |(permits, left)| SpentPermits {
+                slot,
+                permits,
+                left_ms: whole_millis(left),
+            })
+        };
+        spending.into_iter().flat_map(of_slot).collect()
     }
 
     /// Estimates demand, and closes the passing slots that have been idle for `timeout`.
@@ -188,12 +236,10 @@ impl Slots {
         if !self.closed.is_empty() {
             return;
         }
-        while let Some(&(_, id)) =
-            self.due.first().filter(|(at, _)| now >= out.may_move_permits_at().max(*at))
-        {
+        while let Some(id) = self.due.due(now).filter(|_| now >= out.may_move_permits_at()) {
             let slot = self.slots.get_mut(&id).expect("a closed slot is never due");
             let next = slot.act(now, leaving, out).max(now + Duration::from_nanos(1));
-            self.schedule(id, next);
+            self.due.set(id, next);
         }
         if out.is_speaking() {
             self.unreported.extend(std::mem::take(&mut self.with_minor_news));
@@ -213,7 +259,7 @@ impl Slots {
         if !self.closed.is_empty() {
             return out.may_move_permits_at();
         }
-        let move_at = self.due.first().map_or(Moment::NEVER, |(at, _)| out.may_move_permits_at().max(*at));
+        let move_at = self.due.next_timeout().max(out.may_move_permits_at());
         if self.unreported.is_empty() { move_at } else { move_at.min(out.may_report_at()) }
     }
 
@@ -241,11 +287,11 @@ impl Slots {
         SlotRef::new(self.lease.0, self.last_id)
     }
 
-    fn schedule(&mut self, id: SlotId, at: Moment) {
-        let Some(slot) = self.slots.get_mut(&id) else { return };
-        self.due.remove(&(std::mem::replace(&mut slot.due, at), id));
-        if at != Moment::NEVER {
-            self.due.insert((at, id));
+    fn tend_soon(&mut self, id: SlotId) {
+        self.due.set(id, Moment::ZERO);
+        let pool = &self.slots[&id].pool;
+        if pool.group.guard.is_rate() || pool.spending.uncounted() + pool.spending.cooling() > 0 {
+            self.cooling_due.set(id, Moment(1));
         }
     }
 
@@ -275,7 +321,8 @@ impl Slots {
         }
         slot.sample(now, Duration::MAX, calls_of(&mut self.calls, &slot.pool));
         self.ids.remove(&slot.pool.name);
-        self.due.remove(&(slot.due, id));
+        self.due.set(id, Moment::NEVER);
+        self.cooling_due.set(id, Moment::NEVER);
         self.unreported.remove(&id);
         self.with_minor_news.remove(&id);
         self.slots.remove(&id);

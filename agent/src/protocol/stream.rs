@@ -64,13 +64,15 @@ impl Agent {
         }
         self.denied = false;
         self.fleet_size = renewed.fleet_size;
-        let cancel_linger = self.cancel_linger;
+        let (cancel_linger, mut has_new_window) = (self.cancel_linger, false);
         for terms in renewed.leases {
             if let Some(session) = self.session_mut(terms.lease_id) {
+                has_new_window |= session.group.guard.window() != terms.window();
                 session.handle_renewed(now, sent_at, terms, cancel_linger);
             }
         }
-        self.renew_by(sent_at + self.renew_interval());
+        // The leader waits a whole window from when it hears that every pod has it.
+        self.renew_by(if has_new_window { now } else { sent_at + self.renew_interval() });
     }
 
     pub(super) fn renew_by(&mut self, at: Moment) {

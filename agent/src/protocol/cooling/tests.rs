@@ -1,0 +1,104 @@
+//! Drives one slot's cooling with no leader.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use fleetcap_proto::{Moment, SlotName, Window};
+
+use super::{COUNTS_PER_WINDOW, Cooling, FEW_BATCHES};
+use crate::{
+    clock::Clock,
+    pool::{LeaseStatus, Pool, PoolGroup},
+};
+
+const WINDOW: Window = Window { length: Duration::from_secs(1), margin: Duration::ZERO };
+
+/// The time, and how far beyond its lead the cheap reading is, as the system's can be.
+struct Coarse(Moment, Duration);
+
+impl Clock for Coarse {
+    const LEAD: Duration = Duration::from_millis(40);
+
+    fn now(&self) -> Moment {
+        self.0
+    }
+
+    fn now_at_most(&self) -> Moment {
+        self.0 + Self::LEAD + self.1
+    }
+}
+
+fn rate_with(permits: u32) -> (Arc<Pool>, Cooling) {
+    let (pool, mut cooling) =
+        (PoolGroup::new("limit", |_| true).pool(&SlotName::default()), Cooling::default());
+    pool.group.set_window(Some(WINDOW));
+    pool.group.set_status(LeaseStatus::Leased, Moment::NEVER);
+    pool.group.guard.set_valid_until(Moment::NEVER);
+    cooling.allow(permits, &pool);
+    (pool, cooling)
+}
+
+#[test]
+fn no_window_has_more_sends_than_permits_and_none_is_lost_in_few_batches() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let permits = 1 << random.u32(..10);
+        let (pool, mut cooling) = rate_with(permits);
+        let error = Duration::from_millis(seed % 2 * 10);
+        pool.group.set_window(Some(Window { margin: 2 * error, ..WINDOW }));
+        let (mut now, mut unsent, mut sends) = (Moment(1 << 40), Vec::new(), VecDeque::new());
+        // The protocol's thread can be held up between reading the clock and acting.
+        let mut read_at = None;
+        for _ in 0..20_000 {
+            now = now + Duration::from_micros(random.u64(1..1_000));
+            let clock = Coarse(now, error);
+            match random.u32(..1_000) {
+                0 => cooling.withdraw(random.u32(..=permits), &pool),
+                1 => cooling.allow_at_most(random.u32(..=permits), &pool),
+                2..10 => cooling.allow(permits, &pool),
+                10..300 => _ = read_at.replace(now).map(|read_at| cooling.keep_time(read_at, &pool)),
+                300..600 if !unsent.is_empty() => {
+                    let mut permit = unsent.swap_remove(random.usize(..unsent.len()));
+                    sends.extend(pool.restart_cooling(&mut permit, &clock).is_ok().then_some(now));
+                }
+                600..800 => sends.extend(pool.try_begin(&clock).map(|_| now)),
+                _ => unsent.extend(pool.try_begin(&clock).and_then(|ticket| pool.spent_permit(&ticket))),
+            }
+            while sends.pop_front_if(|sent| *sent + WINDOW.length <= now).is_some() {}
+            assert!(
+                sends.len() as u32 <= cooling.spoken_for(&pool),
+                "seed {seed}: a permit would be returned"
+            );
+            assert!(cooling.spoken_for(&pool) <= permits, "seed {seed}");
+            assert!(cooling.batches.len() <= FEW_BATCHES + COUNTS_PER_WINDOW as usize + 2, "seed {seed}");
+        }
+        cooling.allow(permits, &pool);
+        (1..5).for_each(|seconds| _ = cooling.keep_time(now + 2 * seconds * WINDOW.length, &pool));
+        assert_eq!((cooling.permits(), pool.semaphore.idle()), (0, permits), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_rate_can_be_larger_than_the_semaphore_counts() {
+    const PERMITS: u32 = 3_000_000;
+    let ((pool, mut cooling), mut now, mut calls) = (rate_with(PERMITS), Moment(1 << 40), 0);
+    for _ in 0..3 {
+        while let Some(ticket) = pool.try_begin(&now) {
+            pool.release(ticket, &now);
+            calls += 1;
+        }
+        now = now + Duration::from_millis(1);
+        cooling.keep_time(now, &pool);
+        cooling.allow(PERMITS, &pool);
+    }
+    assert_eq!((calls, pool.in_use(), pool.running()), (PERMITS, PERMITS, 0));
+}
+
+#[test]
+fn a_lease_is_closed_with_a_send_that_the_protocol_has_yet_to_hear_of() {
+    let ((pool, mut cooling), began) = (rate_with(1), Moment(1 << 40));
+    let mut permit = pool.spent_permit(&pool.try_begin(&began).unwrap()).unwrap();
+    (1..4).for_each(|nanos| _ = cooling.keep_time(Moment(began.0 + nanos), &pool));
+    let sent = began + WINDOW.length / 2;
+    pool.restart_cooling(&mut permit, &sent).unwrap();
+    assert_eq!(cooling.schedule(sent, 1, &pool), [(1, WINDOW.length)]);
+}
