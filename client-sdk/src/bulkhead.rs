@@ -137,7 +137,16 @@ impl Bulkhead {
     /// Refuses a call that may have met a cap.
     pub(crate) fn refuse_at(&self, refusal: pool::Refusal, cap: v1::Cap) -> Refusal {
         let refusal = self.refuse(Reason::of(refusal));
-        Refusal { cap: Cap::of(cap).filter(|_| refusal.reason.is_for_want_of_room()), ..refusal }
+        let cap = Cap::of(cap).filter(|_| refusal.reason.is_for_want_of_room());
+        let room_in = || {
+            let now = SystemClock.now();
+            let room_at =
+                self.state.source.room_at(now).or((refusal.reason == Reason::RateExceeded).then_some(now));
+            room_at.map(|at| at.since(now))
+        };
+        let retry_after =
+            refusal.retry_after.or_else(|| cap.filter(|cap| *cap != Cap::Pod).and_then(|_| room_in()));
+        Refusal { cap, retry_after, ..refusal }
     }
 
     /// Counts it too.

@@ -235,7 +235,7 @@ impl Bulkhead {
     where
         F: Future + Send + 'static,
     {
-        let (output, running) = self.start(Some(at_most), call, |_| Box::pin(async {})).await?;
+        let (output, running) = self.start(Some(at_most), |_| call(), |_| Box::pin(async {})).await?;
         drop(running.complete());
         Ok(output)
     }
@@ -261,14 +261,15 @@ impl Bulkhead {
     pub(crate) async fn start<F: Future + Send + 'static>(
         &self,
         finish_abandoned: Option<Duration>,
-        call: impl FnOnce() -> F,
+        call: impl FnOnce(&Permit) -> F,
         use_up: fn(F::Output) -> BoxFuture<()>,
     ) -> Result<(F::Output, Call), RunError> {
         let mut running = self.begin().await?;
         running.runs_on = finish_abandoned.is_some();
         let aftercare = finish_abandoned.map(|at_most| Aftercare::new(self, at_most));
         let mut attended = Attended { running: None, aftercare, use_up };
-        let (work, running) = attended.running.insert((Box::pin(running.span.in_scope(call)), running));
+        let work = Box::pin(running.span.in_scope(|| call(running.permit())));
+        let (work, running) = attended.running.insert((work, running));
         let output = running.supervise(work.as_mut(), self.time_to_run()).await?;
         Ok((output, attended.running.take().expect("it was just put there").1))
     }

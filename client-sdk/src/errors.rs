@@ -26,13 +26,14 @@ impl Refusal {
         &self.limit
     }
 
-    /// Which cap the call met, for `full`, `queue_full` and `wait_timeout`. It is `None` for other reasons, and when
-    /// no leader has said which.
+    /// Which cap the call met, for `full`, `rate_exceeded`, `queue_full` and `wait_timeout`. It is `None` for other
+    /// reasons, and when no leader has said which.
     pub fn cap(&self) -> Option<Cap> {
         self.cap
     }
 
-    /// For `paused`: how much of the pause was left when the call was refused.
+    /// For `paused`: how much of the pause was left when the call was refused. For a rate that is used up: how soon it
+    /// should have room. Another caller may take that room first.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }
@@ -46,6 +47,11 @@ impl Refusal {
         };
         let text = match self.reason {
             Reason::Full => full,
+            Reason::RateExceeded => match self.cap {
+                Some(Cap::Class) => "the class has used up its calls for this window",
+                Some(Cap::Key) => "the key has used up its calls for this window",
+                _ => "its calls for this window are used up",
+            },
             Reason::QueueFull => return format!("{full} and the queue is full"),
             Reason::WaitTimeout if self.cap.is_some() => return format!("no permit came in time; {full}"),
             Reason::WaitTimeout => "no permit came in time",
@@ -71,7 +77,7 @@ impl Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Cap {
-    /// The limit's `max_concurrent`, less what is reserved for other classes.
+    /// The limit's `max_concurrent` or `max_rate`, less what is reserved for other classes.
     Limit,
     /// The `max` of the call's class.
     Class,
@@ -137,10 +143,12 @@ pub enum Reason {
     NoAnswer,
     /// The vendor has asked the fleet to wait. [`Refusal::retry_after`] says how much longer.
     Paused,
+    /// The limit is a rate, and its window is used up. [`Refusal::retry_after`] says when there should be room.
+    RateExceeded,
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -153,6 +161,7 @@ impl Reason {
         Self::ShuttingDown,
         Self::NoAnswer,
         Self::Paused,
+        Self::RateExceeded,
     ];
 
     /// The word used in metrics, such as `no_lease`.
@@ -170,6 +179,7 @@ impl Reason {
             Self::ShuttingDown => "shutting_down",
             Self::NoAnswer => "no_answer",
             Self::Paused => "paused",
+            Self::RateExceeded => "rate_exceeded",
         }
     }
 
@@ -188,11 +198,12 @@ impl Reason {
             ShuttingDown => Self::ShuttingDown,
             NoAnswer => Self::NoAnswer,
             Paused => Self::Paused,
+            RateExceeded => Self::RateExceeded,
         }
     }
 
     pub(crate) fn is_for_want_of_room(self) -> bool {
-        matches!(self, Self::Full | Self::QueueFull | Self::WaitTimeout)
+        matches!(self, Self::Full | Self::RateExceeded | Self::QueueFull | Self::WaitTimeout)
     }
 }
 

@@ -32,6 +32,7 @@ mod limit;
 mod metrics;
 mod outcome;
 mod permit;
+mod sending;
 pub mod testing;
 mod thread_pool;
 mod timers;

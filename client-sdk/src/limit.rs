@@ -40,8 +40,12 @@ impl Limit {
         self.state.source.pool().is_some_and(|pool| pool.group.guard.status() == LeaseStatus::Starting)
     }
 
+    /// Whether calls are running, or are still in a rate's window.
     pub fn has_calls(&self) -> bool {
-        self.state.source.pool().is_some_and(|pool| pool.group.pools().iter().any(|it| it.running() > 0))
+        self.state
+            .source
+            .pool()
+            .is_some_and(|pool| pool.group.pools().iter().any(|it| it.running() + it.in_use() > 0))
     }
 
     pub fn reading(&self) -> LimitReading<'_> {
@@ -63,6 +67,8 @@ impl Limit {
         let mut by_class = BTreeMap::<_, u64>::new();
         let mut add = |class, permits| *by_class.entry(class).or_default() += u64::from(permits);
         match &self.state.source {
+            // A rate's permits come back by themselves.
+            Source::Leased { pool, .. } if pool.group.guard.is_rate() => {}
             Source::Leased { pool, .. } => {
                 for pool in pool.group.pools() {
                     let class = Some(pool.name.class.clone()).filter(|class| self.has_label(class));

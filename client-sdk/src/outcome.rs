@@ -75,7 +75,7 @@ impl Outcome {
             headers.get(REJECTED).map(|word| Reason::ALL.into_iter().find(|it| word == it.as_str()));
         match refused_for {
             _ if headers.contains_key(ABORTED) => Self::Failed,
-            None | Some(Some(Reason::Paused)) => Self::PushedBack(wait_in(headers)),
+            None | Some(Some(Reason::Paused | Reason::RateExceeded)) => Self::PushedBack(wait_in(headers)),
             Some(Some(reason)) if reason.is_for_want_of_room() => Self::PushedBack(None),
             Some(_) => Self::Failed,
         }

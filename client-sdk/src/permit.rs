@@ -20,12 +20,16 @@ use fleetcap_proto::Moment;
 use crate::{
     Outcome,
     handle::{HandleState, pass_on},
+    sending::SendNotice,
 };
 
 /// The right to have one call in flight. Dropping it gives it back.
 ///
 /// Keep it until the call is over, and end the call when [`lost`](Self::lost) completes: the cap rests on both.
 /// [`Bulkhead::run`](crate::Bulkhead::run) does that for you.
+///
+/// A rate's permit is spent as soon as you have it, so make the call at once. It is never lost, and comes back a window
+/// later, whenever it is dropped.
 #[must_use = "the permit is given back when it is dropped"]
 pub struct Permit {
     /// Taken when it is dropped. Code to drop it otherwise would be too large to inline.
@@ -57,6 +61,13 @@ impl Permit {
 
     pub(crate) fn watch_loss(&self) -> LossWatch {
         LossWatch(self.state().clone(), self.call_id())
+    }
+
+    /// `None` unless it is a rate's.
+    pub(crate) fn send_notice(&self) -> Option<SendNotice> {
+        let (state, tickets) = self.held();
+        let permit = state.source.spent_permit(tickets)?;
+        Some(SendNotice { pool: state.source.pool()?.clone(), permit })
     }
 
     /// Says how the call ended. Call it as soon as you know, before the permit is dropped. Only the first outcome

@@ -86,6 +86,8 @@ pub const UNREACHABLE: Problem =
 pub const NOT_KEPT: Problem = not_sent(
     "the upstream turned the call away before it began, and over 1 MiB of the body was gone; the call was not sent",
 );
+pub const TOO_LATE: Problem =
+    not_sent("connecting to the upstream outlasted the rate's window, or the lease; the call was not sent");
 pub const FAILED: Problem = problem(
     StatusCode::BAD_GATEWAY,
     14,

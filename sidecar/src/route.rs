@@ -116,13 +116,19 @@ impl Route {
         target: Bytes,
     ) -> impl Future<Output = Result<Response<HttpBody<AnyBody>>, Failed>> + use<> {
         let callers::Request { head, spelling, body, .. } = *request;
-        let outbound =
-            Box::new(Head { method: head.method.clone(), host, target, headers: HeaderMap::new(), spelling });
+        let outbound = Box::new(Head {
+            method: head.method.clone(),
+            host,
+            target,
+            headers: HeaderMap::new(),
+            spelling,
+            notice: None,
+        });
         // The layer reads the caller's own headers, and may shorten `grpc-timeout`.
         let send = service_fn(move |request: Request<(Box<Head>, _)>| {
             let (mut head, (mut outbound, body)) = request.into_parts();
             prepare_request(&mut head);
-            outbound.headers = head.headers;
+            (outbound.headers, outbound.notice) = (head.headers, head.extensions.remove());
             forwarder.clone().forward(outbound, body)
         });
         // Neither service is ever unready.

@@ -110,7 +110,7 @@ where
         }
         let (finish_abandoned, classifier) = (self.layer.finish_abandoned, self.layer.classifier.clone());
         Box::pin(async move {
-            match bulkhead.start(finish_abandoned, move || inner.call(request), |_| Box::pin(async {})).await
+            match bulkhead.start(finish_abandoned, move |_| inner.call(request), |_| Box::pin(async {})).await
             {
                 Ok((response, call)) => {
                     call.permit().record(classifier.classify(&response));

@@ -20,7 +20,7 @@ use super::{
     replies, take_ready,
     unread::Unread,
 };
-use crate::{Bulkhead, Outcome, call::BoxFuture, outcome::PUSHBACK_STATUSES};
+use crate::{Bulkhead, Outcome, Permit, call::BoxFuture, outcome::PUSHBACK_STATUSES};
 
 const GRPC_TIMEOUT: &str = "grpc-timeout";
 /// gRPC allows eight digits.
@@ -167,7 +167,7 @@ where
 
         Box::pin(async move {
             let mut unsent = Some((head, body));
-            let send = || {
+            let send = |permit: &Permit| {
                 let (mut head, body) = unsent.take().expect("a call is sent once");
                 // The time spent waiting is no longer the next hop's to use.
                 let left =
@@ -175,6 +175,7 @@ where
                 if let Some(value) = left.and_then(timeout_value) {
                     head.headers.insert(GRPC_TIMEOUT, value);
                 }
+                permit.send_notice().map(|notice| head.extensions.insert(notice));
                 inner.call(Request::from_parts(head, body))
             };
             let use_up = |response: Result<Response<ResponseBody>, _>| {

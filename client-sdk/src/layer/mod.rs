@@ -21,7 +21,7 @@ pub mod internal {
         replies::SHOULD_RETRY,
         unread::{DISCARD_BYTES, DISCARD_IDLE_TIMEOUT, DISCARD_TIMEOUT, discard},
     };
-    pub use crate::outcome::wait_in;
+    pub use crate::{outcome::wait_in, sending::SendNotice};
 }
 
 /// The inner service that was polled ready, with a clone left in its place.

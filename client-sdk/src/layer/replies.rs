@@ -32,7 +32,9 @@ fn verdict(error: &RunError, full_status: StatusCode) -> Verdict {
     let (status, grpc_code, retry_helps) = match error {
         RunError::Refused(refusal) => match refusal.reason() {
             Reason::Full | Reason::QueueFull | Reason::WaitTimeout => (full_status, RESOURCE_EXHAUSTED, true),
-            Reason::Paused => (StatusCode::TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED, true),
+            Reason::Paused | Reason::RateExceeded => {
+                (StatusCode::TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED, true)
+            }
             Reason::Deadline => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, false),
             Reason::NoLease | Reason::NoAnswer | Reason::ShuttingDown => {
                 (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, true)

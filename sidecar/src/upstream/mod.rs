@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::anyhow;
 use bytes::Bytes;
-use fleetcap_sdk::layer::internal::is_grpc;
+use fleetcap_sdk::layer::internal::{SendNotice, is_grpc};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header::UPGRADE};
 use http_body::Body;
 use http_body_util::BodyExt;
@@ -76,13 +76,24 @@ pub struct Head {
     pub target: Bytes,
     pub headers: HeaderMap,
     pub spelling: Spelling,
+    /// Set if the call is on a rate.
+    pub notice: Option<SendNotice>,
 }
 
 enum Failure {
     NotSent(anyhow::Error),
     /// The upstream never began it, and the body cannot be sent again.
     NotKept,
+    /// Its rate's permit may have gone to another call.
+    TooLate,
     PerhapsSent(anyhow::Error),
+}
+
+impl Head {
+    /// A connection can take longer than a rate's margin, so the permit cools from each send.
+    fn note_send(&mut self) -> Result<(), Failure> {
+        self.notice.iter_mut().try_for_each(SendNotice::give).or(Err(Failure::TooLate))
+    }
 }
 
 impl Forwarder {
@@ -131,6 +142,9 @@ impl Forwarder {
             Err(Failure::NotKept) => {
                 (anyhow!("it was turned away, with a body too large to send again"), Some(replies::NOT_KEPT))
             }
+            Err(Failure::TooLate) => {
+                (anyhow!("connecting outlasted the rate's window, or the lease"), Some(replies::TOO_LATE))
+            }
             Err(Failure::PerhapsSent(cause)) => (cause, None),
         };
         // Nothing of the request, which may hold credentials.
@@ -142,7 +156,7 @@ impl Forwarder {
     }
 
     /// Sends again whatever the upstream certainly never began.
-    async fn send(&self, head: Box<Head>, body: RequestBody, grpc: bool) -> Result<Reply, Failure> {
+    async fn send(&self, mut head: Box<Head>, body: RequestBody, grpc: bool) -> Result<Reply, Failure> {
         let (mut body, mut pause, mut refusals) = (Replay::new(body), FIRST_PAUSE, 0);
         let give_up_at = Instant::now() + self.dialer.timeout;
         let may_choose = self.negotiates && !grpc;
@@ -153,7 +167,7 @@ impl Forwarder {
                     .stream(if may_choose { Offer::Both } else { Offer::Http2 }, give_up_at)
                     .await?
                 {
-                    Some(stream) => match stream.send(&head, body).await? {
+                    Some(stream) => match head.note_send().map(|()| stream.send(&head, body))?.await? {
                         http2::Outcome::Answered(response) => return Ok(response),
                         http2::Outcome::TurnedAway { body: rewound, cause, connection } => {
                             body = rewound;
@@ -172,11 +186,13 @@ impl Forwarder {
                     }
                 }
             } else if let Some(connection) = self.http1.reuse() {
+                head.note_send()?;
                 return connection.send(head, body.without_copy()).await;
             } else {
                 let dialed = self.dialer.dial(if may_choose { Offer::Both } else { Offer::Http1 }).await;
                 let dialed = dialed.map_err(Failure::NotSent)?;
                 if !dialed.is_http2 {
+                    head.note_send()?;
                     return self.http1.adopt(dialed).send(head, body.without_copy()).await;
                 }
                 self.uses_http2.store(true, Relaxed);
@@ -190,8 +206,9 @@ impl Forwarder {
         }
     }
 
-    async fn send_upgrade(&self, head: Box<Head>, body: RequestBody) -> Result<Reply, Failure> {
+    async fn send_upgrade(&self, mut head: Box<Head>, body: RequestBody) -> Result<Reply, Failure> {
         let dialed = self.dialer.dial(Offer::Upgrade).await.map_err(Failure::NotSent)?;
+        head.note_send()?;
         self.http1.adopt(dialed).send(head, body).await
     }
 }
