@@ -63,6 +63,11 @@ pub fn restore(RestoreArgs { file, data_dir, node_id, wait }: RestoreArgs) -> an
         .with_context(|| format!("cannot restore {file:?}"))?;
     let (limits, safe) = (contents.limit_count(), contents.safe_wait());
     let wait = wait.map_or(safe, |wait| wait.0);
+    let for_rates = match (contents.has_rates(), wait.is_zero()) {
+        (false, _) => "",
+        (true, false) => "; each rate then waits one window more",
+        (true, true) => "; a rate holds only if the old cluster has been down for its window too",
+    };
     DataDir::restore(&data_dir, &node_id, contents, wait)
         .with_context(|| format!("cannot restore into {data_dir:?}"))?;
     if wait < safe {
@@ -71,7 +76,7 @@ pub fn restore(RestoreArgs { file, data_dir, node_id, wait }: RestoreArgs) -> an
         );
     }
     say(&format!(
-        "restored {limits} limits as node {node_id}, which grants nothing until it has led for {wait:?}"
+        "restored {limits} limits as node {node_id}, which grants nothing until it has led for {wait:?}{for_rates}"
     ))?;
     say(&format!("stop the old cluster for good, and then: fleetcap serve --data-dir {}", data_dir.display()))
 }

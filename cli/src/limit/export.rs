@@ -16,7 +16,12 @@ struct File {
 #[derive(Serialize)]
 struct Entry {
     name: DoubleQuoted<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     max_concurrent: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_rate: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rate_margin: Option<String>,
     lease_ttl: String,
     grace: String,
     on_outage: Option<String>,
@@ -74,6 +79,8 @@ impl From<SetLimitRequest> for Entry {
         let SetLimitRequest {
             name,
             max_concurrent,
+            max_rate,
+            rate_margin,
             lease_ttl,
             grace,
             on_outage,
@@ -99,6 +106,8 @@ impl From<SetLimitRequest> for Entry {
         Self {
             name: DoubleQuoted(name),
             max_concurrent,
+            max_rate,
+            rate_margin: rate_margin.map(Some).map(spell),
             lease_ttl,
             grace,
             on_outage,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path, str::FromStr};
 
 use anyhow::{Context, bail};
 use fleetcap_proto::{
-    LimitName,
+    LimitName, Rate,
     v1::{Class, SetLimitRequest},
 };
 use serde::Deserialize;
@@ -29,6 +29,10 @@ struct Entry {
     name: Option<LimitName>,
     #[serde(default, deserialize_with = "parsed", alias = "maxConcurrent", alias = "max-concurrent")]
     max_concurrent: Option<Count>,
+    #[serde(default, deserialize_with = "parsed", alias = "maxRate", alias = "max-rate")]
+    max_rate: Option<Rate>,
+    #[serde(default, deserialize_with = "parsed", alias = "rateMargin", alias = "rate-margin")]
+    rate_margin: Option<Time>,
     #[serde(default, deserialize_with = "parsed", alias = "leaseTtl", alias = "lease-ttl")]
     lease_ttl: Option<Time>,
     #[serde(default, deserialize_with = "parsed")]
@@ -123,6 +127,8 @@ impl Entry {
         Ok(SetLimitRequest {
             name: self.name.context("name: it is required")?.to_string(),
             max_concurrent: count(self.max_concurrent),
+            max_rate: self.max_rate.map(|rate| rate.to_string()),
+            rate_margin: self.rate_margin.map(|time| time.0.try_into()).transpose()?,
             lease_ttl: self.lease_ttl.map(|time| time.0.try_into()).transpose()?,
             grace: self.grace.map(|time| time.0.try_into()).transpose()?,
             // Released nodes take only lower case.

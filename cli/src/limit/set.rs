@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
 use fleetcap_proto::{
-    LimitName,
+    LimitName, Rate,
     bounds::MAX_CONCURRENT,
     v1::{Class, SetLimitRequest},
 };
@@ -17,6 +17,7 @@ use crate::values::Time;
   fleetcap limit set inventory-db --max-concurrent 30 \\
       --classes interactive:reserved=24,lendable=12 --classes background:reserved=6,max=12
   fleetcap limit set fraud-vendor --on-pushback adapt --min-concurrent 5
+  fleetcap limit set geocoder --max-rate 120/1m
   fleetcap limit set inventory-db --clear classes
   fleetcap limit set fraud-vendor --max-concurrent 10 --for 1h")]
 pub struct Args {
@@ -25,6 +26,12 @@ pub struct Args {
     /// The cap on calls in flight across the fleet. 0 pauses all calls
     #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
     max_concurrent: Option<u32>,
+    /// In place of that: the most calls that begin in any window, such as 120/1m or 10/s
+    #[arg(long, value_name = "CALLS/WINDOW", conflicts_with = "max_concurrent", allow_hyphen_values = true)]
+    max_rate: Option<Rate>,
+    /// Added to a rate's window, for calls that reach the vendor late [on creation: 2% of it, and at least 50ms]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    rate_margin: Option<prost_types::Duration>,
     /// How long a pod admits calls after its last renewal [on creation: 10s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     lease_ttl: Option<prost_types::Duration>,
@@ -81,6 +88,8 @@ impl Args {
         Ok(SetLimitRequest {
             name: self.name.to_string(),
             max_concurrent: self.max_concurrent,
+            max_rate: self.max_rate.map(|rate| rate.to_string()),
+            rate_margin: self.rate_margin,
             lease_ttl: self.lease_ttl,
             grace: self.grace,
             on_outage: self.on_outage.as_deref().map(str::to_ascii_lowercase),

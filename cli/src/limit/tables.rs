@@ -31,7 +31,7 @@ fn limits(limits: &[Limit]) -> String {
     let row = |limit: &Limit| {
         [
             limit.name.clone(),
-            limit.max_concurrent().to_string(),
+            limit.cap_or_rate(),
             limit.granted().to_string(),
             limit.in_flight().to_string(),
             limit.demand().to_string(),
@@ -42,7 +42,7 @@ fn limits(limits: &[Limit]) -> String {
             limit.version.to_string(),
             state(limit)
                 + if limit.serves_callers_in_order() { "; fairness: callers" } else { "" }
-                + &reaction(limit)
+                + &later_settings(limit)
                 + &limit.worst_case.map(|calls| format!("; up to {calls} in an outage")).unwrap_or_default()
                 + &limit.reverts_at.map(|at| format!("; reverts at {}", time(Some(at)))).unwrap_or_default(),
         ]
@@ -83,7 +83,8 @@ fn state(limit: &Limit) -> String {
         }
         _ if limit.unleased_calls() > 0 => format!("{} on outage caps", limit.unleased_calls()),
         _ if limit.promised.is_none() => "leaving observe".into(),
-        _ if limit.promised() > limit.max_concurrent() => format!("draining from {}", limit.promised()),
+        _ if limit.max_rate() != limit.rate_in_force => format!("{} until enforced", limit.rate_in_force),
+        _ if limit.promised() > limit.cap() => format!("draining from {}", limit.promised()),
         Limit { soft_target: Some(target), .. } => format!("soft target {target}"),
         _ => String::new(),
     };
@@ -92,9 +93,10 @@ fn state(limit: &Limit) -> String {
     if parts.is_empty() { NONE.into() } else { parts.join("; ") }
 }
 
-fn reaction(limit: &Limit) -> String {
+fn later_settings(limit: &Limit) -> String {
     let given = Limit { reverts_to: None, ..limit.clone() }.into_settings().without_later_defaults();
     let settings = [
+        ("rate_margin", given.rate_margin.map(Some).map(setting)),
         ("on_pushback", given.on_pushback),
         ("pushback_scope", given.pushback_scope),
         ("max_pause", given.max_pause.map(Some).map(setting)),

@@ -32,6 +32,10 @@ pub async fn check(inner: &Args) -> anyhow::Result<()> {
         );
         return Ok(());
     };
+    // A rate's permits come back whether or not their calls have ended.
+    if limit.max_rate.is_some() {
+        return Ok(());
+    }
     let class = limit.classes.iter().find(|class| class.name == inner.class()).and_then(|class| class.max);
     let key = limit
         .key_overrides

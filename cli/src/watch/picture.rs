@@ -91,13 +91,15 @@ impl Picture {
 }
 
 fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
-    let (cap, states) = (limit.max_concurrent(), limit.permit_states.unwrap_or_default());
+    let (cap, states) = (limit.cap_or_rate(), limit.permit_states.unwrap_or_default());
+    let [kind, calls, in_use] =
+        if limit.max_rate.is_some() { ["rate", "spent", "spent"] } else { ["cap", "in flight", "in use"] };
     let reclaimed = states
         .reclaimed_in
         .map(|time| format!(" (for {})", seconds(to_std(Some(time)).saturating_sub(age))))
         .unwrap_or_default();
     let title = format!(
-        "{}: cap {cap}, in flight {}, demand {}, pods {}",
+        "{}: {kind} {cap}, {calls} {}, demand {}, pods {}",
         limit.name,
         limit.in_flight(),
         limit.demand(),
@@ -109,7 +111,7 @@ fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
         .map(|n| format!(" ({n} being recalled)"))
         .unwrap_or_default();
     let permits = format!(
-        "Permits: {} in use{recalling}, {} idle, {} silent{reclaimed}, {} free",
+        "Permits: {} {in_use}{recalling}, {} idle, {} silent{reclaimed}, {} free",
         states.in_use() + states.recalling(),
         states.idle(),
         states.silent(),
@@ -152,7 +154,7 @@ fn render_pods(limit: &Limit, age: Duration, room: usize) -> String {
     let row = |lease: &Lease| {
         [
             shorten(&printable(format!("{} {}", lease.pod, lease.program).trim_end())),
-            bar(lease, limit.promised().max(limit.max_concurrent())),
+            bar(lease, limit.promised().max(limit.cap())),
             lease.permits().to_string(),
             lease.in_flight().to_string(),
             lease.waiting().to_string(),
