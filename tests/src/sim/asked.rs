@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleetcap_proto::internal::{ClassRecord, Command, LimitRecord, SetLimit, command::Change};
+use fleetcap_proto::internal::{ClassRecord, Command, LimitRecord, RateRecord, SetLimit, command::Change};
 
 #[derive(Default)]
 pub struct Asked {
@@ -38,6 +38,10 @@ pub struct Fields(BTreeMap<Field, Value>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Field {
     Cap,
+    /// These three are a rate's.
+    Calls,
+    Window,
+    Margin,
     Ttl,
     Grace,
     Hold,
@@ -106,6 +110,7 @@ impl Asked {
                 self.limits.entry(open.limit).or_default().leases.insert(index);
             }
             Some(Change::EndLease(end)) => self.end_lease(end.lease_id),
+            Some(Change::CloseLease(close)) => self.end_lease(close.lease_id),
             Some(Change::EvictLease(evict)) if evict.force => self.end_lease(evict.lease_id),
             Some(Change::RaiseVersion(_)) => self.is_upgraded = true,
             Some(Change::EndRestoreWait(_)) => self.restoring = false,
@@ -115,7 +120,7 @@ impl Asked {
 
     fn set(&mut self, index: u64, set: &SetLimit, unix_ms: u64) -> Option<()> {
         let (old, given) = (self.wish(&set.name), Fields::given(set));
-        let may_create = set.max_concurrent.is_some() && set.revert_after_ms.is_none();
+        let may_create = has_cap(set) && set.revert_after_ms.is_none();
         (self.is_at(&set.name, set.if_version) && (old.is_some() || may_create)).then_some(())?;
         let Wish { mut now, undo } = old.cloned().unwrap_or(Wish { now: Fields::defaults(), undo: None });
         let (mut undo, mut until) = undo.unwrap_or((Fields(BTreeMap::new()), 0));
@@ -142,8 +147,10 @@ impl Asked {
             let (old, mut all) = (self.wish(&set.name), Fields::defaults());
             all.0.extend(Fields::given(set).0);
             let before = old.map_or_else(Fields::defaults, Wish::lasting);
-            let as_before = [Field::Cap, Field::Classes].iter().all(|field| all.0[field] == before.0[field]);
-            (set.max_concurrent.is_some() && (as_before || all.has_room_for_reservations())).then_some(())?;
+            let as_before = [Field::Cap, Field::Calls, Field::Classes]
+                .iter()
+                .all(|field| all.0[field] == before.0[field]);
+            (has_cap(set) && (as_before || all.has_room_for_reservations())).then_some(())?;
             let mut undo = old.and_then(|old| old.undo.clone());
             for (field, later) in undo.iter_mut().flat_map(|(fields, _)| &mut fields.0) {
                 *later = all.0.insert(*field, old?.now.0[field].clone())?;
@@ -183,6 +190,10 @@ impl Asked {
     }
 }
 
+fn has_cap(set: &SetLimit) -> bool {
+    set.max_concurrent.is_some() || set.max_rate.is_some_and(|rate| rate.window_ms > 0)
+}
+
 impl Wish {
     fn lasting(&self) -> Fields {
         let undone = self.undo.iter().flat_map(|(fields, _)| fields.0.clone());
@@ -194,6 +205,9 @@ impl Fields {
     pub fn of(record: LimitRecord) -> Self {
         let numbers = [
             (Field::Cap, Some(record.max_concurrent)),
+            (Field::Calls, record.max_rate.map(|rate| rate.calls)),
+            (Field::Window, record.max_rate.map(|rate| rate.window_ms)),
+            (Field::Margin, record.rate_margin_ms),
             (Field::Ttl, Some(record.lease_ttl_ms)),
             (Field::Grace, Some(record.grace_ms)),
             (Field::Hold, Some(record.hold.into())),
@@ -216,6 +230,10 @@ impl Fields {
         if let Value::Number(number) = self.0[&field] { number } else { unreachable!() }
     }
 
+    pub fn cap(&self) -> Option<u32> {
+        self.number(Field::Calls).or(self.number(Field::Cap))
+    }
+
     pub fn keys(&self) -> &BTreeMap<String, u32> {
         if let Value::Keys(keys) = &self.0[&Field::Keys] { keys } else { unreachable!() }
     }
@@ -230,8 +248,14 @@ impl Fields {
 
     fn given(set: &SetLimit) -> Self {
         let number = |number: Option<u32>| number.map(Some).map(Value::Number);
+        let of_rate = |part: fn(RateRecord) -> u32| {
+            set.max_rate.map(|rate| Value::Number((rate.window_ms > 0).then(|| part(rate))))
+        };
         let fields = [
             (Field::Cap, number(set.max_concurrent)),
+            (Field::Calls, of_rate(|rate| rate.calls)),
+            (Field::Window, of_rate(|rate| rate.window_ms)),
+            (Field::Margin, set.rate_margin.map(|margin| Value::Number(margin.millis))),
             (Field::Ttl, number(set.lease_ttl_ms)),
             (Field::Grace, number(set.grace_ms)),
             (Field::Hold, number(set.hold.map(u32::from))),
@@ -249,6 +273,6 @@ impl Fields {
     }
 
     fn has_room_for_reservations(&self) -> bool {
-        Some(self.classes().values().map(|class| class.reserved).sum()) <= self.number(Field::Cap)
+        Some(self.classes().values().map(|class| class.reserved).sum()) <= self.cap()
     }
 }

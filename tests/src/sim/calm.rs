@@ -3,10 +3,16 @@
 use std::time::Duration;
 
 use fleetcap_control_plane::state::Settings;
-use fleetcap_proto::{Capabilities, LeaseId, LimitName, SlotName, Version};
+use fleetcap_proto::{Capabilities, LeaseId, LimitName, Rate, SlotName, Version};
 
 use super::{
-    Scope, Wait, World, campaign::LONGEST_FAULT, millis, promise::scopes_of, secs, settings::MAX_TTL, trace,
+    Scope, Wait, World,
+    campaign::LONGEST_FAULT,
+    millis,
+    promise::scopes_of,
+    secs,
+    settings::{MAX_COOLING, MAX_TTL},
+    trace,
 };
 
 /// For an election, a restore's wait, and then the expiry of a lease that was last renewed just before.
@@ -22,6 +28,7 @@ impl World {
         self.run_for(SETTLING);
         self.expect("the end of every call", secs(30), |world| world.pods.iter().all(|it| !it.has_calls()));
         self.run_for(secs(1));
+        self.wait_out_windows();
         trace!(self, "CALM: every call that fits must be admitted");
         let (limit, ends) = (self.random.usize(..self.limits.len()), self.now + CALL - secs(2));
         // An agent of the first release gives up before a search is over, and another may not know `observe`.
@@ -62,7 +69,8 @@ impl World {
         let caps: Vec<_> = self.limits.iter().map(|_| self.random.u32(1..=self.scale.max_cap)).collect();
         for (limit, &cap) in caps.iter().enumerate() {
             let plain = Settings {
-                max_concurrent: cap,
+                max_concurrent: if self.has_rates { 0 } else { cap },
+                max_rate: self.has_rates.then_some(Rate { calls: cap, window: secs(4) }),
                 lease_ttl: MAX_TTL,
                 grace: Duration::ZERO,
                 ..Default::default()
@@ -70,7 +78,7 @@ impl World {
             self.set(limit, plain.into());
             (0..self.pods.len()).for_each(|pod| self.set_load(pod, limit, None));
         }
-        let pods = self.staying_pods();
+        let pods = self.pods_with_leases();
         self.expect("a return to one lease for each pod", secs(30), |world| {
             let state = world.committed_state();
             let settled = |(limit, name): (usize, &LimitName)| {
@@ -92,6 +100,7 @@ impl World {
                 && world.pods.iter().all(|pod| !pod.leaving || !pod.is_alive())
         });
         self.run_for(secs(2));
+        self.wait_out_windows();
 
         for cap in pods.iter().filter_map(|pod| self.pods[*pod].bulkheads[0].local_cap.as_ref()) {
             assert_eq!(
@@ -100,13 +109,33 @@ impl World {
                 "room under a local cap has leaked"
             );
         }
-        let pod = pods[self.random.usize(..pods.len())];
+        let Some(pod) = self.random.choice(pods) else { return };
         self.pods[pod].bulkheads[0].local_cap = None;
         for (limit, &cap) in caps.iter().enumerate() {
             self.offer(pod, limit, cap + 1, secs(60), Wait::Queue { limit: usize::MAX, max_wait: secs(60) });
             self.expect("the use of every permit", secs(3), |world| world.in_flight(limit) == cap);
         }
         self.run_for(secs(1));
+    }
+
+    fn pods_with_leases(&self) -> Vec<usize> {
+        let keeps_rates =
+            |pod: &usize| self.pods[*pod].capabilities.is_some_and(|it| it.includes(Capabilities::RATES));
+        self.staying_pods().into_iter().filter(|pod| !self.has_rates || keeps_rates(pod)).collect()
+    }
+
+    /// Every change to a rate must be enforced in the end, and the log must forget all that has cooled.
+    fn wait_out_windows(&mut self) {
+        if self.has_rates {
+            let pods = self.pods_with_leases().len();
+            self.expect("the end of every change of window", secs(30), |world| {
+                let mut limits = world.committed_state().limits.after("");
+                limits.all(|(_, it)| {
+                    !it.deleted && it.is_obeyed() && it.spent.is_empty() && it.leases.len() == pods
+                })
+            });
+            self.run_for(MAX_COOLING + secs(1));
+        }
     }
 
     fn fits(&self, pod: usize, limit: usize, name: &SlotName) -> bool {

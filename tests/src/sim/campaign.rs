@@ -30,6 +30,8 @@ const LIFETIME: Duration = MAX_TTL.saturating_add(MAX_GRACE);
 pub(super) const LONGEST_FAULT: Duration = secs(8);
 /// One seed in so many has a large fleet.
 const LARGE_EVERY: u64 = 25;
+/// From this seed on, the limits are rates.
+pub const FIRST_RATE_SEED: u64 = 1_000_000_000;
 /// What pods' calls name, in the seeds that have classes and keys.
 const NAMES: [Names; 5] = [
     Names::NONE,
@@ -39,8 +41,7 @@ const NAMES: [Names; 5] = [
     Names { classes: &["", "web", "jobs"], keys: &["", "k", "k", "l", "m"] },
 ];
 
-/// What a run of many seeds must have reached, or it has shown less than it claims.
-pub const MUST_REACH: &[&str] = &[
+const MUST_REACH: &[&str] = &[
     "one-way partition",
     "two-way partition",
     "delay, loss, duplication and reordering",
@@ -74,7 +75,6 @@ pub const MUST_REACH: &[&str] = &[
     "expiry",
     "wait for a lease shortened",
     "live pod told that its lease is over",
-    "call cancelled for a lost lease",
     "lowering enforced",
     "read checked",
     "call admitted",
@@ -82,8 +82,6 @@ pub const MUST_REACH: &[&str] = &[
     "large fleet",
     "pod at its local cap",
     "call on an outage cap",
-    "class at its cap",
-    "key at its cap",
     "slot closed",
     "call let through by observe",
     "learner promoted",
@@ -92,13 +90,29 @@ pub const MUST_REACH: &[&str] = &[
     "restore waited out",
     "file applied",
     "temporary change reverted",
-    "cluster version raised",
-    "node downgraded",
     "downgrade refused",
     "outdated pod named",
     "call refused for a pause",
     "soft target repeated",
 ];
+const CAPS_MUST_REACH: &[&str] = &[
+    "call cancelled for a lost lease",
+    "class at its cap",
+    "key at its cap",
+    "cluster version raised",
+    "node downgraded",
+];
+const RATES_MUST_REACH: &[&str] = &[
+    "call refused for a rate",
+    "lease closed with spent permits",
+    "spent permits forgotten",
+    "fault while a window changes",
+];
+
+/// What a run of many seeds from this one on must have reached, or it has shown less than it claims.
+pub fn must_reach(first_seed: u64) -> Vec<&'static str> {
+    [MUST_REACH, if first_seed >= FIRST_RATE_SEED { RATES_MUST_REACH } else { CAPS_MUST_REACH }].concat()
+}
 
 pub type Tally = BTreeMap<&'static str, u64>;
 
@@ -131,6 +145,7 @@ pub fn run_many(
 /// Panics if any check fails.
 pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
     let mut random = fastrand::Rng::with_seed(!seed);
+    let has_rates = seed >= FIRST_RATE_SEED;
     let mut world = World::new(Setup {
         seed,
         nodes: [1, 3, 3, 3, 3, 3, 5][random.usize(..7)],
@@ -138,7 +153,7 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         round_trip: [Duration::from_micros(300), millis(2), millis(15)][random.usize(..3)],
         disk_write: [millis(1), millis(5), millis(40)][random.usize(..3)],
         snapshot_every: [5, 20, 10_000][random.usize(..3)],
-        newest_version: if seed.is_multiple_of(3) { Version::FIRST } else { Version::NEWEST },
+        newest_version: if seed.is_multiple_of(3) && !has_rates { Version::FIRST } else { Version::NEWEST },
         trace,
     });
     if seed % LARGE_EVERY == LARGE_EVERY - 1 {
@@ -148,6 +163,7 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
     world.has_classes_and_keys = seed % 2 == 1;
     world.has_outage_caps = seed % 7 < 2;
     world.has_pushback = seed % 11 < 3;
+    world.has_rates = has_rates;
     let reshaping = [None, None, Some(World::grow_or_shrink as fn(&mut World)), Some(World::replace_a_node)]
         [seed as usize / 2 % 4];
     world.has_operations = reshaping.is_some();
@@ -178,6 +194,8 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         let longest = [millis(300), secs(3), LONGEST_FAULT][random.usize(..3)];
         let duration = world.between(millis(1), longest);
         FAULTS[kinds[random.usize(..kinds.len())]](&mut world, duration);
+        let changing = world.committed_state().limits.after("").filter(|(_, limit)| limit.earlier.is_some());
+        world.note_many("fault while a window changes", changing.count() as u64);
         if world.has_pushback && world.random.u32(..3) == 0 {
             world.push_back(duration);
         }
@@ -189,12 +207,7 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
         let (node, limit) = (world.any_leader(), random.usize(..world.limits.len()));
         world.send_read(node, limit);
         // A deleted or paused limit tests little, so it does not stay so for long.
-        if world
-            .committed_state()
-            .limits
-            .after("")
-            .filter(|(_, limit)| limit.settings().max_concurrent > 0)
-            .count()
+        if world.committed_state().limits.after("").filter(|(_, limit)| limit.settings().cap() > 0).count()
             < world.limits.len()
         {
             world.change_settings(duration);
@@ -333,9 +346,11 @@ impl World {
         if let Some(farthest) = self.scale.max_round_trip {
             self.pods[pod].round_trip = farthest.div_f64(100f64.powf(self.random.f64()));
         }
-        match self.random.u32(..8) {
+        // Such pods get no lease on a rate, so there are fewer of them there.
+        match self.random.u32(..if self.has_rates { 24 } else { 8 }) {
             0 | 1 => self.pods[pod].capabilities = None,
             2 => self.pods[pod].capabilities = Some(Capabilities(self.random.u64(..8))),
+            8..11 => self.pods[pod].capabilities = Some(Capabilities(self.random.u64(8..16))),
             _ => {}
         }
         if self.random.u32(..4) == 0 {
@@ -350,6 +365,8 @@ impl World {
             let queue = Wait::Queue { limit: 4 * self.scale.load().ceil() as usize, max_wait: millis(700) };
             // The long calls outlast a lease.
             let mean = [millis(150), millis(500), millis(500), secs(3)][self.random.usize(..4)];
+            // A rate's permits are busy for a window, so fewer calls fill it.
+            let mean = if self.has_rates { 3 * mean } else { mean };
             let load = Load {
                 erlangs: [0.3, 2.0, 5.0, 10.0][self.random.usize(..4)] * self.scale.load(),
                 length: CallLength::Uniform(mean.max(self.scale.shortest_call())),

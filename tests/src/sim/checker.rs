@@ -12,7 +12,7 @@ use fleetcap_control_plane::{
     state::{Applied, Change, State},
 };
 use fleetcap_proto::{
-    LeaseId, Moment, Version,
+    LeaseId, Moment, SlotName, Version,
     internal::Cluster,
     v1::LeaseTerms,
     words::{Mode, OnOutage},
@@ -26,6 +26,7 @@ use super::{
     pod::CANCEL_LINGER,
     promise::{Promise, scopes_of},
     trace,
+    windows::{Start, Windows},
     workload::Call,
 };
 
@@ -34,6 +35,7 @@ const LARGE_STATE_INTERVAL: Duration = millis(250);
 
 pub struct Checker {
     pub limits: Vec<Promise>,
+    windows: Vec<Windows>,
     /// The latest term in which any node has served as leader.
     pub latest_term: u64,
     /// The committed log, from index 1, each entry with the state after it if that is small.
@@ -54,9 +56,11 @@ impl Checker {
     pub fn new(limits: usize, cluster: &Cluster) -> Self {
         let (state, (log, holding, held_until, forced_out)) =
             (State::default().or_founded_by(cluster), Default::default());
+        let windows = vec![Windows::default(); limits];
         let (limits, members_changed) = (vec![Promise::default(); limits], (0, cluster.founders.len()));
         Self {
             limits,
+            windows,
             latest_term: 0,
             log,
             asked: Asked::default(),
@@ -94,6 +98,22 @@ impl Checker {
         self.holding.contains(&call.lease) || self.held_until.get(&call.lease).is_some_and(is_being_cancelled)
     }
 
+    /// A pod that has never had a lease cannot know that the limit is a rate, and runs calls on its outage cap.
+    fn counts_toward_rate(&self, lease: LeaseId) -> bool {
+        let observes_past_expiry = self.holding.contains(&lease) && self.state.leases.get(lease).is_none();
+        lease != LeaseId(0) && !observes_past_expiry && !self.forced_out.contains(&lease)
+    }
+
+    fn check_windows(&self, now: Moment, limit: usize, scopes: &[Scope<Arc<str>>]) {
+        for scope in scopes {
+            if let Some((calls, cap)) =
+                self.windows[limit].excess(now, scope, |it| self.counts_toward_rate(it))
+            {
+                panic!("the vendor sees {calls} calls of {scope:?} in a window, under a rate of {cap}");
+            }
+        }
+    }
+
     pub fn committed(&self, index: u64) -> &Entry {
         &self.log[index as usize - 1].0
     }
@@ -118,6 +138,9 @@ impl World {
     pub(super) fn check_promise(&mut self) {
         for limit in 0..self.limits.len() {
             let mut scopes = std::mem::take(&mut self.checker.limits[limit].unchecked);
+            if self.checker.windows[limit].is_rate {
+                continue;
+            }
             let promise = &self.checker.limits[limit];
             scopes.retain(|scope| {
                 promise.by_scope.get(scope).is_some_and(|calls| *calls > promise.bound(scope))
@@ -132,6 +155,16 @@ impl World {
                 );
             }
             self.checker.limits[limit].unchecked = scopes;
+        }
+    }
+
+    /// A rate can be broken only as a call begins, or as a change is called enforced.
+    pub(super) fn check_start(&mut self, pod: usize, limit: usize, name: &SlotName) {
+        let lease = self.pods[pod].bulkheads[limit].lease;
+        if self.checker.windows[limit].is_rate && self.checker.counts_toward_rate(lease) {
+            let scopes =
+                self.checker.windows[limit].note_start(Start { at: self.now, name: name.clone(), lease });
+            self.checker.check_windows(self.now, limit, &scopes);
         }
     }
 
@@ -212,7 +245,11 @@ impl World {
         }
         let bytes = if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context };
         checker.asked.follow(entry.index, entry.term, bytes);
-        for (name, promise) in self.limits.iter().zip(&mut checker.limits) {
+        if let Ok(Applied::LeaseEnded { lease, forced: true }) = outcome {
+            checker.forced_out.insert(lease);
+        }
+        for (limit, name) in self.limits.iter().enumerate() {
+            let (promise, windows) = (&mut checker.limits[limit], &mut checker.windows[limit]);
             let (asked, kept) = (checker.asked.settings(name.as_str()), checker.state.limits.live(name).ok());
             assert_eq!(
                 kept.map(|limit| Fields::of(limit.into())).as_ref(),
@@ -220,13 +257,19 @@ impl World {
                 "{name} is not as it was asked"
             );
             promise.follow(asked, checker.asked.is_binding(name.as_str()));
+            let is_enforced = kept.is_some_and(|limit| limit.is_obeyed());
+            let scopes = asked.map(|asked| windows.follow(self.now, asked, is_enforced)).unwrap_or_default();
             assert!(
-                kept.is_none_or(|limit| !limit.is_obeyed()) || promise.is_as_asked(),
+                !is_enforced || windows.is_rate || promise.is_as_asked(),
                 "{name} is called enforced too soon"
             );
             if asked.is_none() {
                 promise.absent_at = entry.index;
             }
+            if checker.state.limits.get(name).is_none() {
+                windows.note_gone(self.now);
+            }
+            checker.check_windows(self.now, limit, &scopes);
         }
         let state = copy_if_small(&checker.state);
         checker.log.push((entry, state));
@@ -242,7 +285,8 @@ impl World {
             Ok(Applied::RestoreWaitEnded) => self.note("restore waited out"),
             Ok(Applied::LimitsApplied(_)) => self.note("file applied"),
             Ok(Applied::LimitSet(_)) if is_revert => self.note("temporary change reverted"),
-            Ok(Applied::LeaseEnded { lease, forced: true }) => drop(checker.forced_out.insert(lease)),
+            Ok(Applied::LeaseClosed { .. }) => self.note("lease closed with spent permits"),
+            Ok(Applied::SpentForgotten(_)) => self.note("spent permits forgotten"),
             Ok(Applied::Enforced(name)) => {
                 let limit = checker.state.limits.get(&name).unwrap();
                 let still_holding = limit.leases.iter().any(|lease| checker.holding.contains(lease));

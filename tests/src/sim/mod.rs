@@ -22,6 +22,7 @@ mod settings;
 mod streams;
 mod upgrades;
 mod vendor;
+mod windows;
 mod woken;
 mod workload;
 
@@ -104,6 +105,8 @@ pub struct World {
     has_operations: bool,
     has_outage_caps: bool,
     has_pushback: bool,
+    /// Whether its limits are rates.
+    has_rates: bool,
     scale: scale::Scale,
     cluster: Cluster,
     checker: Checker,
@@ -193,6 +196,7 @@ impl World {
             has_operations: false,
             has_outage_caps: false,
             has_pushback: false,
+            has_rates: false,
             scale: scale::Scale::SMALL,
             limits: setup.limits,
             random,

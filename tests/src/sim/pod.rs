@@ -171,10 +171,14 @@ impl World {
         index
     }
 
+    pub fn clock_of(&self, pod: usize) -> Moment {
+        self.pods[pod].clock.read(self.now)
+    }
+
     /// As the SDK does once the limit has long been unused.
     pub fn release_limit(&mut self, pod: usize, limit: usize) {
         let name = self.limits[limit].clone();
-        self.drive_agent(pod, |agent, _| agent.remove_limit(&name));
+        self.drive_agent(pod, |agent, now| agent.remove_limit(now, &name));
     }
 
     /// Takes a released limit up again.

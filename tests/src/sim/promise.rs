@@ -93,7 +93,7 @@ impl Promise {
     }
 }
 
-fn bound_under(settings: Option<&Fields>, scope: &Scope<Arc<str>>) -> u32 {
+pub fn bound_under(settings: Option<&Fields>, scope: &Scope<Arc<str>>) -> u32 {
     let Some(settings) = settings else { return 0 };
     let own = match scope {
         _ if settings.number(Field::Observe) == Some(1) => return u32::MAX,
@@ -101,5 +101,5 @@ fn bound_under(settings: Option<&Fields>, scope: &Scope<Arc<str>>) -> u32 {
         Scope::Class(class) => settings.classes().get(&**class).map_or(Some(0), |class| class.max),
         Scope::Key(key) => settings.keys().get(&**key).copied().or(settings.number(Field::PerKey)),
     };
-    own.into_iter().chain(settings.number(Field::Cap)).min().unwrap()
+    own.into_iter().chain(settings.cap()).min().unwrap()
 }

@@ -3,12 +3,19 @@
 use std::time::Duration;
 
 use fleetcap_control_plane::state::{Change, Class, Patch, SetLimit};
-use fleetcap_proto::words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope};
+use fleetcap_proto::{
+    Rate,
+    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
+};
 
 use super::{Vendor, World, millis, secs};
 
 pub const MAX_TTL: Duration = secs(3);
 pub const MAX_GRACE: Duration = secs(1);
+const WINDOWS: [Duration; 3] = [secs(1), secs(2), secs(4)];
+const MARGINS: [Option<Duration>; 4] = [None, None, Some(Duration::ZERO), Some(millis(400))];
+/// With the longest of each.
+pub const MAX_COOLING: Duration = millis(4_400);
 const CLASSES: [&str; 2] = ["web", "jobs"];
 
 impl World {
@@ -25,7 +32,21 @@ impl World {
                 .then(|| [Fairness::Pods, Fairness::Callers][random.usize(..2)]),
             ..Default::default()
         };
-        if self.has_classes_and_keys { self.with_any_classes_and_keys(settings, all) } else { settings }
+        let settings =
+            if self.has_classes_and_keys { self.with_any_classes_and_keys(settings, all) } else { settings };
+        if self.has_rates { self.as_any_rate(settings, all) } else { settings }
+    }
+
+    fn as_any_rate(&mut self, settings: Patch, all: bool) -> Patch {
+        let random = &mut self.random;
+        let window = WINDOWS[random.usize(..WINDOWS.len())];
+        Patch {
+            max_concurrent: None,
+            max_rate: settings.max_concurrent.map(|calls| Some(Rate { calls, window })),
+            rate_margin: (all || random.u32(..4) == 0).then(|| MARGINS[random.usize(..MARGINS.len())]),
+            on_outage: None,
+            ..settings
+        }
     }
 
     fn with_any_classes_and_keys(&mut self, settings: Patch, all: bool) -> Patch {

@@ -1,15 +1,17 @@
 //! What the vendor answers. By default it takes every call.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use fleetcap_agent::pool::Mishap;
-use fleetcap_proto::Moment;
+use fleetcap_proto::{Moment, Rate};
 
 #[derive(Clone, Default)]
 pub struct Vendor {
     /// It turns away a call that finds so many at work.
     pub real_cap: Option<u32>,
+    /// And one that comes when it has taken so many in that much time.
+    pub real_rate: Option<Rate>,
     /// And this part of all calls, whatever its load.
     pub flakiness: f64,
     /// And the next so many, of one key if that is given, with this wait.
@@ -21,6 +23,7 @@ pub struct Vendor {
 
     pub at_work: u32,
     pub taken: u64,
+    pub taken_in_window: VecDeque<Moment>,
     pub turned_away: u64,
     /// When each call came, with its pod and its key, if that is wanted.
     pub arrivals: Option<Vec<(Moment, usize, Arc<str>)>>,
@@ -40,7 +43,10 @@ impl Vendor {
         if let Some(arrivals) = &mut self.arrivals {
             arrivals.push((now, pod, key.clone()));
         }
-        let is_full = self.real_cap.is_some_and(|cap| self.at_work >= cap);
+        let window = self.real_rate.map_or(Duration::ZERO, |rate| rate.window);
+        while self.taken_in_window.pop_front_if(|at| now >= *at + window).is_some() {}
+        let is_full = self.real_cap.is_some_and(|cap| self.at_work >= cap)
+            || self.real_rate.is_some_and(|rate| self.taken_in_window.len() >= rate.calls as usize);
         let mishap = match &mut self.waits {
             (left @ 1.., only, wait) if only.as_ref().is_none_or(|only| only == key) => {
                 *left -= 1;
@@ -53,6 +59,7 @@ impl Vendor {
             _ => {
                 self.at_work += 1;
                 self.taken += 1;
+                self.taken_in_window.push_back(now);
                 return None;
             }
         };

@@ -310,6 +310,7 @@ impl World {
         let is_unleased = source.check(self.pods[pod].clock.read(self.now)).is_err();
         self.note_many("call on an outage cap", is_unleased.into());
         self.checker.limits[limit].note_start(&name);
+        self.check_start(pod, limit, &name);
         for scope in scopes_of(&name).skip(1) {
             let promise = &self.checker.limits[limit];
             let what = if matches!(scope, Scope::Key(_)) { "key at its cap" } else { "class at its cap" };
@@ -368,6 +369,7 @@ impl World {
         };
         self.note_fate(pod, &offer, false);
         self.note_many("call refused for a pause", (refusal == Refusal::Paused).into());
+        self.note_many("call refused for a rate", (refusal == Refusal::RateExceeded).into());
         trace!(self, "pod {pod} refuses a call on limit {} as {:?}: {refusal:?}", offer.limit, offer.name);
         let outcomes = &mut self.pods[pod].bulkheads[offer.limit].outcomes;
         *outcomes.refused.entry(refusal).or_default() += 1;

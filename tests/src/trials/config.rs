@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use fastrand::Rng;
 use fleetcap_control_plane::state::{Class, Settings};
-use fleetcap_proto::words::Fairness;
+use fleetcap_proto::{Rate, Window, words::Fairness};
 
 use crate::{
     arrivals::CallLength,
@@ -38,6 +38,8 @@ pub struct Config {
     pub keys: usize,
     /// The pods speak to the leader as those of the first release do.
     pub has_old_agents: bool,
+    /// If it is set, the cap is a rate's calls in this window. The baseline keeps each permit for that and its margin.
+    pub window: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,11 +61,50 @@ pub enum Callers {
 impl Config {
     /// Draws again until the calls are neither too frequent for an agent, nor too rare to simulate enough of.
     pub fn draw(seed: u64) -> Self {
+        Self::draw_with(seed, |config, _| config)
+    }
+
+    /// Likewise, for a rate with a window of 1 s to 1 min. `load` is a part of the rate, and is drawn if it is not given.
+    pub fn draw_rate(seed: u64, load: Option<f64>) -> Self {
+        Self::draw_with(seed, |config, random| {
+            let window = Duration::from_millis(seconds(random, 1.0, 60.0).as_millis() as u64);
+            let stretch = |time: Duration| time.mul_f64(window.div_duration_f64(config.length.mean()));
+            let queue = |wait| match wait {
+                Wait::Queue { limit, max_wait } => Wait::Queue { limit, max_wait: stretch(max_wait) },
+                Wait::Try | Wait::Borrow => Wait::Borrow,
+            };
+            let callers = match config.callers {
+                Callers::All(wait) => Callers::All(queue(wait)),
+                Callers::Half(wait) => Callers::Half(queue(wait)),
+            };
+            let spread = if let Spread::Moving(every) = config.spread {
+                Spread::Moving(stretch(every))
+            } else {
+                config.spread
+            };
+            Self { callers, spread, load: load.unwrap_or(config.load), ..config }.as_rate(window)
+        })
+    }
+
+    /// The same cap and load, as a rate.
+    pub fn as_rate(self, window: Duration) -> Self {
+        let cooling = Window::new(window, None).cooling();
+        let load = self.load * cooling.div_duration_f64(window);
+        Self { window: Some(window), length: CallLength::Fixed(cooling), load, ..self }
+    }
+
+    pub fn max_rate(&self) -> Option<Rate> {
+        self.window.map(|window| Rate { calls: self.settings.max_concurrent, window })
+    }
+
+    fn draw_with(seed: u64, change: impl Fn(Self, &mut Rng) -> Self) -> Self {
         let mut random = Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let is_feasible = |config: &Self| {
             config.rate() <= MAX_CALLS_PER_SECOND && config.rate() * config.span().as_secs_f64() >= MIN_CALLS
         };
-        std::iter::repeat_with(|| Self::any(seed, &mut random)).find(is_feasible).unwrap()
+        std::iter::repeat_with(|| change(Self::any(seed, &mut random), &mut random))
+            .find(is_feasible)
+            .unwrap()
     }
 
     /// An even load of exponential calls that borrow, with no classes or keys.
@@ -81,6 +122,7 @@ impl Config {
             class_parts: vec![(String::new(), 1.0)],
             keys: 0,
             has_old_agents: false,
+            window: None,
         }
     }
 
@@ -141,6 +183,7 @@ impl Config {
             class_parts: vec![(String::new(), 1.0)],
             keys: 0,
             has_old_agents: false,
+            window: None,
         };
         if random.u32(..4) == 0 {
             config.add_classes(random);
@@ -185,7 +228,8 @@ impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { seed, settings, round_trips, sync, length, load, spread, burst, callers, keys, .. } = self;
         let (nearest, farthest) = (round_trips.iter().min().unwrap(), round_trips.iter().max().unwrap());
-        write!(f, "seed {seed}: cap {}, {} pods, ", settings.max_concurrent, round_trips.len())?;
+        let cap = self.max_rate().map_or(settings.max_concurrent.to_string(), |rate| rate.to_string());
+        write!(f, "seed {seed}: cap {cap}, {} pods, ", round_trips.len())?;
         write!(f, "load {:.0}%, {length:.1?}, {spread:.1?}, bursts of {burst:.1}, ", 100.0 * load)?;
         write!(f, "round trip {nearest:.1?} to {farthest:.1?}, sync {sync:.1?}, ")?;
         write!(f, "{callers:.1?}, fairness {}", settings.fairness)?;

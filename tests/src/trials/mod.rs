@@ -44,9 +44,13 @@ pub struct Run {
 }
 
 /// In order of seed.
-pub fn run_many(seeds: Range<u64>, threads: usize) -> Vec<(Config, Verdict)> {
+pub fn run_many(
+    seeds: Range<u64>,
+    threads: usize,
+    draw: impl Fn(u64) -> Config + Sync,
+) -> Vec<(Config, Verdict)> {
     for_each_seed(seeds, threads, |seed| {
-        let config = Config::draw(seed);
+        let config = draw(seed);
         let verdict = judge(&config);
         (config, verdict)
     })

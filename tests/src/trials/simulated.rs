@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fleetcap_control_plane::state::Settings;
 use fleetcap_proto::Moment;
 
 use super::{Call, Config, Run, WARM_UP_PART, Workers};
@@ -10,7 +11,8 @@ use crate::sim::{Fate, Setup, World, secs};
 pub fn simulate(config: &Config, calls: &[Call], workers: &[Workers], span: Duration) -> Run {
     let mut world = World::new(Setup { seed: config.seed, disk_write: config.sync, ..Setup::default() });
     world.run_for(secs(4));
-    world.set(0, config.settings.clone().into());
+    let max_concurrent = if config.window.is_some() { 0 } else { config.settings.max_concurrent };
+    world.set(0, Settings { max_concurrent, max_rate: config.max_rate(), ..config.settings.clone() }.into());
     for &round_trip in &config.round_trips {
         let pod = world.add_pod();
         world.pods[pod].round_trip = round_trip;

@@ -22,7 +22,11 @@ use prost::Message as _;
 use protobuf::ProtobufEnum;
 use raft::prelude::{ConfChange, ConfChangeType, ConfState, Entry, EntryType, Message, MessageType};
 
-use crate::{calls_of, fleet, seeded};
+use crate::{
+    calls_of, fleet,
+    rates::{fleet_with, rate},
+    seeded,
+};
 
 /// Mostly small enough to mean something.
 fn number() -> impl Strategy<Value = u64> + Clone {
@@ -71,6 +75,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         leaving: b == 4,
                         listening: b as u32,
                         wait_ms: permits,
+                        cools_in_ms: flag.then_some(permits),
                         class,
                         key,
                     })
@@ -94,6 +99,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                     permits: permits / 3,
                     in_flight: b as u32,
                     answers_recall: flag,
+                    cools_in_ms: (b > 2).then_some(permits),
                 }),
                 11 => ToLeader::CloseSlot(CloseSlot { lease_id, slot }),
                 12 => {
@@ -125,7 +131,10 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                     signals: vec![Signal { age_us: a, ok_before: b as u32 }; b as usize % 70],
                     soft_target: flag.then_some(permits),
                 }),
-                _ => ToLeader::Close(Close { lease_id }),
+                _ => {
+                    let batch = SpentPermits { slot, permits, left_ms: b as u32 };
+                    ToLeader::Close(Close { lease_id, spent: vec![batch; b as usize % 3] })
+                }
             }
         },
     )
@@ -149,6 +158,8 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
             pause_by_key: b == 3,
             adapt: flag,
             soft_target: reuse,
+            window_ms: if a % 4 == 3 { b as u32 } else { 0 },
+            margin_ms: grace_ms,
         };
         match kind {
             0 => ToAgent::Hello(Hello {
@@ -188,6 +199,7 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
                 unauthorized: permits % 2 == 1,
                 refused: reuse,
                 cap: b as i32,
+                room_in_ms: permits,
             }),
             11 => ToAgent::Paused(Paused {
                 lease_id,
@@ -204,7 +216,7 @@ proptest! {
 
     #[test]
     fn a_senseless_agent_takes_nothing_from_an_honest_one(steps in vec((0..2usize, to_leader(), 0..30u64), 0..120)) {
-        let mut world = fleet(10, &[0.0]);
+        let mut world = if steps.len() % 3 == 0 { fleet_with(rate("10/1h"), 1) } else { fleet(10, &[0.0]) };
         let on_pushback = (steps.len() % 2 == 0).then_some(fleetcap_proto::words::OnPushback::Adapt);
         world.set(0, fleetcap_control_plane::state::Patch { on_pushback, ..Default::default() });
         world.offer(0, 0, 4, secs(100), fleetcap_tests::sim::Wait::Borrow);
@@ -223,7 +235,7 @@ proptest! {
                 (stream, 0)
             });
             if let ToLeader::Report(Report { lease_id, .. }) | ToLeader::Borrow(Borrow { lease_id, .. })
-            | ToLeader::Return(Return { lease_id, .. }) | ToLeader::Close(Close { lease_id })
+            | ToLeader::Return(Return { lease_id, .. }) | ToLeader::Close(Close { lease_id, .. })
             | ToLeader::CloseSlot(CloseSlot { lease_id, .. }) | ToLeader::Traffic(Traffic { lease_id, .. })
             | ToLeader::Pushback(Pushback { lease_id, .. }) = &mut message
                 && *lease_id > 3

@@ -2,15 +2,27 @@
 
 use std::{cell::RefCell, ops::ControlFlow, rc::Rc};
 
-use fleetcap_tests::sim::campaign::{self, MUST_REACH};
+use fleetcap_tests::sim::campaign::{self, FIRST_RATE_SEED, must_reach};
 
 #[test]
 fn the_cap_holds_under_every_fault_and_everything_recovers() {
-    let tally = campaign::run_many(0..1_200, 2, |_| ControlFlow::Break(())).unwrap_or_else(|failed| {
-        let seed = failed[0];
-        panic!("replay it with: cargo run --release -p fleetcap-tests --bin lab -- simulate --trace {seed}")
-    });
-    let unreached: Vec<_> = MUST_REACH.iter().filter(|what| !tally.contains_key(*what)).collect();
+    run(0, 1_200);
+}
+
+#[test]
+fn a_rate_holds_under_every_fault_and_everything_recovers() {
+    run(FIRST_RATE_SEED, 300);
+}
+
+fn run(first: u64, seeds: u64) {
+    let tally =
+        campaign::run_many(first..first + seeds, 2, |_| ControlFlow::Break(())).unwrap_or_else(|failed| {
+            let seed = failed[0];
+            panic!(
+                "replay it with: cargo run --release -p fleetcap-tests --bin lab -- simulate --trace {seed}"
+            )
+        });
+    let unreached: Vec<_> = must_reach(first).into_iter().filter(|what| !tally.contains_key(what)).collect();
     assert!(unreached.is_empty(), "never reached: {unreached:?}");
 }
 

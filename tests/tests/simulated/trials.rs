@@ -19,7 +19,7 @@ fn refusals(world: &World, pod: usize) -> Vec<(Refusal, u64)> {
 
 #[test]
 fn random_configurations_meet_every_target() {
-    for (config, verdict) in run_many(0..60, 2) {
+    for (config, verdict) in run_many(0..60, 2, Config::draw) {
         assert!(verdict.worst().1 <= 1.0, "{config}\n{verdict}");
     }
 }
