@@ -15,6 +15,8 @@ mod outage_cap;
 mod pauses;
 mod picture;
 mod pooling;
+mod rate_changes;
+mod rates;
 mod rules_for_agents;
 mod rules_for_leaders;
 mod scenarios;
