@@ -8,6 +8,7 @@ pub mod pki;
 pub mod pod;
 mod processes;
 pub mod proxy;
+pub mod rates;
 pub mod raw;
 pub mod secured;
 pub mod servers;
@@ -71,6 +72,10 @@ impl Fleet {
 
     pub async fn set_cap(&self, cap: u32) -> Limit {
         self.set(SetLimitRequest { max_concurrent: Some(cap), ..Default::default() }).await
+    }
+
+    pub async fn set_rate(&self, rate: &str) -> Limit {
+        self.set(SetLimitRequest { max_rate: Some(rate.into()), ..Default::default() }).await
     }
 
     /// With leases that end within seconds.

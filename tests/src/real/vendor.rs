@@ -3,8 +3,15 @@
 //! A call is one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up. A caller can
 //! give several names with spaces between them, and is then counted under each.
 
-use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use fleetcap_proto::Rate;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -26,11 +33,28 @@ pub struct Counts {
     pub completed: u64,
     /// Calls now, and the most that there have been.
     by_caller: BTreeMap<String, (u32, u32)>,
+    /// When each call came, if that is wanted.
+    arrivals: Option<Vec<Instant>>,
 }
 
 impl Counts {
     pub fn of(&self, caller: &str) -> u32 {
         self.by_caller.get(caller).map_or(0, |(calls, _)| *calls)
+    }
+
+    pub fn arrivals(&self) -> &[Instant] {
+        self.arrivals.as_deref().unwrap_or_default()
+    }
+
+    /// How many calls came when the rate was used up: under a sliding window, and under fixed ones from the first call on.
+    pub fn over(&self, rate: Rate) -> [usize; 2] {
+        let runs =
+            || self.arrivals().windows(rate.calls as usize + 1).map(|run| (run[0], run[run.len() - 1]));
+        let window_of = |at: Instant| (at - self.arrivals()[0]).as_nanos() / rate.window.as_nanos();
+        [
+            runs().filter(|(first, last)| *last - *first < rate.window).count(),
+            runs().filter(|(first, last)| window_of(*first) == window_of(*last)).count(),
+        ]
     }
 
     pub fn peak_of(&self, caller: &str) -> u32 {
@@ -60,6 +84,11 @@ impl Vendor {
         self.counts.lock().clone()
     }
 
+    /// From now on.
+    pub fn keep_arrivals(&self) {
+        self.counts.lock().arrivals = Some(Vec::new());
+    }
+
     pub fn reset_peak(&self) {
         let mut counts = self.counts.lock();
         counts.peak = counts.in_flight;
@@ -77,6 +106,7 @@ async fn serve(socket: TcpStream, counts: Arc<Mutex<Counts>>) -> Option<()> {
         let duration = Duration::from_millis(millis.parse().ok()?);
         {
             let mut counts = counts.lock();
+            counts.arrivals.iter_mut().for_each(|arrivals| arrivals.push(Instant::now()));
             counts.in_flight += 1;
             counts.peak = counts.peak.max(counts.in_flight);
             for name in caller.split(' ') {

@@ -109,5 +109,10 @@ async fn every_released_data_directory_and_backup_opens_whole() {
         assert_eq!(cli(&fleet, "lease list").await.unwrap().contains("old-pod"), !from_backup);
         let has_capabilities = !format.ends_with("format-1") && !from_backup;
         assert_eq!(cli(&fleet, "limit list").await.unwrap().contains("limited-pod"), has_capabilities);
+        if format.ends_with("format-4") {
+            let spent = cli(&fleet, "limit get geocoder").await.unwrap();
+            assert_eq!(spent.contains("acme"), !from_backup, "{spent}");
+            assert_says(&cli(&fleet, "limit get search").await.unwrap(), &["10/1h until enforced"]);
+        }
     }
 }

@@ -158,7 +158,7 @@ async fn a_misbehaving_agent_loses_its_stream_and_takes_nobody_elses_permits() {
                 |_, theirs| ToLeader::Return(Return { lease_id: theirs, permits: 1, ..Default::default() }),
                 "not attached",
             ),
-            (|_, theirs| ToLeader::Close(Close { lease_id: theirs }), "not attached"),
+            (|_, theirs| ToLeader::Close(Close { lease_id: theirs, spent: Vec::new() }), "not attached"),
             (|own, _| ToLeader::Borrow(Borrow { lease_id: own, slot: 9, ..Default::default() }), "slot"),
             (
                 |own, _| ToLeader::Report(Report { lease_id: own, demand: f32::NAN, ..Default::default() }),

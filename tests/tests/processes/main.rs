@@ -10,6 +10,7 @@ mod cluster;
 mod crowds;
 mod layers;
 mod outages;
+mod rates;
 mod refusals;
 mod scaling;
 mod sdk;

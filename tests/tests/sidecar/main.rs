@@ -6,6 +6,7 @@ mod life_cycle;
 mod links;
 mod permits;
 mod pushback;
+mod rates;
 mod run;
 mod servers;
 mod settings;
