@@ -1,13 +1,15 @@
-//! Acquire and release, with metrics on and a real lease, beside tokio's semaphore.
+//! Acquire and release, with metrics on and a real lease, beside tokio's semaphore and governor's rate limiter.
 
 use std::{
     hint::black_box,
+    num::NonZero,
     sync::{Arc, Barrier},
     time::{Duration, Instant},
 };
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use fleetcap_tests::real::Fleet;
+use governor::{Quota, RateLimiter};
 use tokio::sync::Semaphore;
 
 const PERMITS: u32 = 50;
@@ -56,5 +58,22 @@ fn acquire_and_release(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, acquire_and_release);
+/// The rate is more than a thread can use, but the pod has to borrow now and then, and those tries count too.
+fn spend(criterion: &mut Criterion) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (_fleet, (_client, bulkhead)) = runtime.block_on(async {
+        let fleet = Fleet::start(env!("CARGO_BIN_EXE_fleetcap-under-test"), 1).await;
+        fleet.set_rate("100000000/1s").await;
+        let agent = fleet.embed("bench").await;
+        (fleet, agent)
+    });
+    let limiter = RateLimiter::direct(Quota::per_second(NonZero::new(1_000_000_000).unwrap()));
+    let mut group = criterion.benchmark_group("a rate");
+    group.bench_function("fleetcap try_acquire", |bencher| {
+        bencher.iter(|| while black_box(bulkhead.try_acquire()).is_err() {});
+    });
+    group.bench_function("governor check", |bencher| bencher.iter(|| black_box(limiter.check()).unwrap()));
+}
+
+criterion_group!(benches, acquire_and_release, spend);
 criterion_main!(benches);

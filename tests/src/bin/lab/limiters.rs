@@ -57,6 +57,16 @@ static ACQUIRE: LazyLock<Script> = LazyLock::new(|| {
         return redis.call('ZADD', KEYS[1], now + 60, ARGV[2])",
     )
 });
+/// A sliding window: a log of the calls begun, in microseconds by Redis's own clock.
+static SPEND: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local time = redis.call('TIME')
+        local now = time[1] * 1000000 + time[2]
+        redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])
+        if redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[1]) then return 0 end
+        return redis.call('ZADD', KEYS[1], now, ARGV[2])",
+    )
+});
 /// Only the head of each pod's queue polls.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -71,6 +81,8 @@ pub struct RedisServer {
 pub struct RedisSemaphore {
     connection: MultiplexedConnection,
     cap: u32,
+    /// With one, a permit comes back so long after it was taken, and is not released.
+    window: Option<Duration>,
     queue: Option<Arc<Queue>>,
     round_trips: Arc<AtomicU64>,
 }
@@ -111,16 +123,27 @@ impl RedisServer {
             }
             Wait::Try | Wait::Borrow => None,
         };
-        RedisSemaphore { connection, cap, queue: queue.map(Arc::new), round_trips: self.round_trips.clone() }
+        RedisSemaphore {
+            connection,
+            cap,
+            window: None,
+            queue: queue.map(Arc::new),
+            round_trips: self.round_trips.clone(),
+        }
     }
 }
 
 impl RedisSemaphore {
+    pub fn with_window(self, window: Duration) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
     async fn try_acquire(&self) -> Option<(u64, bool)> {
         let holder = self.round_trips.fetch_add(1, Relaxed);
         let mut connection = self.connection.clone();
-        let taken: bool =
-            ACQUIRE.key("holders").arg(self.cap).arg(holder).invoke_async(&mut connection).await.unwrap();
+        let mut script = if self.window.is_some() { &SPEND } else { &ACQUIRE }.key("holders");
+        script.arg(self.cap).arg(holder).arg(self.window.map(|window| window.as_micros() as u64));
+        let taken: bool = script.invoke_async(&mut connection).await.unwrap();
         taken.then_some((holder, false))
     }
 }
@@ -151,6 +174,9 @@ impl Limiter for RedisSemaphore {
     }
 
     async fn release(&self, holder: u64) {
+        if self.window.is_some() {
+            return;
+        }
         self.round_trips.fetch_add(1, Relaxed);
         redis::cmd("ZREM").arg("holders").arg(holder).exec_async(&mut self.connection.clone()).await.unwrap();
     }

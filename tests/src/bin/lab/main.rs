@@ -12,6 +12,7 @@ mod limiters;
 mod policy;
 mod proxies;
 mod pushback;
+mod rates;
 mod reactions;
 mod real_trials;
 mod releases;
@@ -58,6 +59,20 @@ enum Lab {
     Trials(trials::Args),
     /// Run random configurations in the simulator, each against a vendor that pushes back
     PushbackTrials(trials::Args),
+    /// Run random rates in the simulator, each against a central sliding window
+    RateTrials {
+        #[command(flatten)]
+        trials: trials::Args,
+        /// In percent of the rate [default: drawn at random]
+        #[arg(long)]
+        load: Option<f64>,
+    },
+    /// Measure rates on real nodes: through faults, and beside a sliding window in Redis
+    Rates {
+        /// How long each workload runs
+        #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
+        duration: Duration,
+    },
     /// Run random configurations on real nodes, each beside Redis
     RealTrials(real_trials::Args),
     /// Run random configurations on real nodes, each beside the first release
@@ -141,6 +156,8 @@ fn main() -> ExitCode {
         Lab::Compare(args) => runtime.block_on(compare::run(args)),
         Lab::Trials(args) => return trials::run(&args),
         Lab::PushbackTrials(args) => return trials::run_pushback(&args),
+        Lab::RateTrials { trials, load } => return trials::run_rates(&trials, load),
+        Lab::Rates { duration } => runtime.block_on(rates::run(duration)),
         Lab::RealTrials(args) => return runtime.block_on(real_trials::run_beside_redis(args)),
         Lab::Releases(args) => return runtime.block_on(releases::run(args)),
         Lab::SdkReplay => sdk_replay::main(),

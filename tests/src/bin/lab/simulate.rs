@@ -2,7 +2,7 @@
 
 use std::{num::NonZero, ops::ControlFlow, process::ExitCode};
 
-use fleetcap_tests::sim::campaign::{self, MUST_REACH};
+use fleetcap_tests::sim::campaign::{self, FIRST_RATE_SEED, must_reach};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -10,6 +10,9 @@ pub struct Args {
     seeds: u64,
     #[arg(long, default_value_t = 0)]
     first: u64,
+    /// Count from the first of the seeds whose limits are rates
+    #[arg(long)]
+    rates: bool,
     /// Replay this one seed, and print all that happens
     #[arg(long, value_name = "SEED")]
     trace: Option<u64>,
@@ -25,12 +28,13 @@ pub fn run(args: &Args) -> ExitCode {
         println!("seed {seed} failed; replay it with --trace {seed}");
         ControlFlow::Continue(())
     };
-    match campaign::run_many(args.first..args.first + args.seeds, threads, report) {
+    let first = args.first + if args.rates { FIRST_RATE_SEED } else { 0 };
+    match campaign::run_many(first..first + args.seeds, threads, report) {
         Ok(tally) => {
             let count = |what| tally.get(what).copied().unwrap_or(0);
-            MUST_REACH.iter().for_each(|what| println!("{:>12}  {what}", count(what)));
+            must_reach(first).into_iter().for_each(|what| println!("{:>12}  {what}", count(what)));
             println!("{} seeds passed with no violation", args.seeds);
-            ExitCode::from(u8::from(MUST_REACH.iter().any(|what| count(what) == 0)))
+            ExitCode::from(u8::from(must_reach(first).into_iter().any(|what| count(what) == 0)))
         }
         Err(failed) => {
             println!("{} of {} seeds failed", failed.len(), args.seeds);

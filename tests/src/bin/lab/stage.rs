@@ -2,7 +2,6 @@
 
 use std::{path::Path, time::Duration};
 
-use fleetcap_control_plane::state::Settings;
 use fleetcap_proto::{
     v1::{Class, SetLimitRequest},
     words::Fairness,
@@ -41,7 +40,7 @@ impl Stage {
             slow_disk::program(program, scripts.path(), "fsync,fdatasync,sync_file_range", config.sync)
         };
         let fleet = Fleet::start(program, 3).await;
-        fleet.set(request_for(&config.settings)).await;
+        fleet.set(request_for(config)).await;
         let leader = fleet.cluster.leader().await.unwrap();
         let (mut links, mut servers) = (Vec::new(), Vec::new());
         for round_trip in &config.round_trips {
@@ -67,7 +66,8 @@ pub async fn behind(server: &Address, round_trip: Duration, links: &mut Vec<Slow
     format!("127.0.0.1:{}", links[links.len() - 1].port).parse().unwrap()
 }
 
-fn request_for(settings: &Settings) -> SetLimitRequest {
+fn request_for(config: &Config) -> SetLimitRequest {
+    let settings = &config.settings;
     let classes = settings.classes.iter().map(|(name, class)| Class {
         name: name.clone(),
         reserved: Some(class.reserved),
@@ -76,7 +76,8 @@ fn request_for(settings: &Settings) -> SetLimitRequest {
         share: Some(class.share),
     });
     SetLimitRequest {
-        max_concurrent: Some(settings.max_concurrent),
+        max_concurrent: config.window.is_none().then_some(settings.max_concurrent),
+        max_rate: config.max_rate().map(|rate| rate.to_string()),
         classes: classes.collect(),
         per_key_max: settings.per_key_max,
         fairness: (settings.fairness != Fairness::Pods).then(|| settings.fairness.to_string()),

@@ -17,7 +17,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> ExitCode {
-    report(run_many(args.first..args.first + args.configurations, threads()))
+    report(run_many(args.first..args.first + args.configurations, threads(), Config::draw))
+}
+
+/// `load` is in percent.
+pub fn run_rates(args: &Args, load: Option<f64>) -> ExitCode {
+    let draw = |seed| Config::draw_rate(seed, load.map(|percent| percent / 100.0));
+    report(run_many(args.first..args.first + args.configurations, threads(), draw))
 }
 
 pub fn run_pushback(args: &Args) -> ExitCode {
