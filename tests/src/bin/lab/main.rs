@@ -12,6 +12,7 @@ mod limiters;
 mod policy;
 mod proxies;
 mod pushback;
+mod rate_memory;
 mod rates;
 mod reactions;
 mod real_trials;
@@ -73,6 +74,8 @@ enum Lab {
         #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
         duration: Duration,
     },
+    /// Watch memory while ten thousand keys use up a rate of ten million
+    RateMemory,
     /// Run random configurations on real nodes, each beside Redis
     RealTrials(real_trials::Args),
     /// Run random configurations on real nodes, each beside the first release
@@ -158,6 +161,7 @@ fn main() -> ExitCode {
         Lab::PushbackTrials(args) => return trials::run_pushback(&args),
         Lab::RateTrials { trials, load } => return trials::run_rates(&trials, load),
         Lab::Rates { duration } => runtime.block_on(rates::run(duration)),
+        Lab::RateMemory => runtime.block_on(rate_memory::run()),
         Lab::RealTrials(args) => return runtime.block_on(real_trials::run_beside_redis(args)),
         Lab::Releases(args) => return runtime.block_on(releases::run(args)),
         Lab::SdkReplay => sdk_replay::main(),
