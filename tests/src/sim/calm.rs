@@ -58,6 +58,8 @@ impl World {
         });
         if self.has_pushback {
             (self.vendor.real_cap, self.vendor.flakiness, self.vendor.waits.0) = (None, 0.0, 0);
+            // Calls that it has already turned away may have yet to be answered, and reported.
+            self.run_for(secs(3));
             self.expect("the end of every pause and soft target", secs(600), |world| {
                 (0..world.limits.len()).all(|limit| world.reactions(limit) == Some((None, false)))
             });
