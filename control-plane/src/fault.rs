@@ -6,7 +6,7 @@ use fleetcap_proto::{LeaseId, LimitName};
 pub enum Fault {
     #[error("{0}")]
     Invalid(String),
-    #[error("name: there is no limit called \"{0}\"; create it by setting max_concurrent")]
+    #[error("name: there is no limit called \"{0}\"; create it by setting max_concurrent or max_rate")]
     UnknownLimit(LimitName),
     #[error("id: there is no lease {}; list the leases to see their ids", .0.0)]
     UnknownLease(LeaseId),

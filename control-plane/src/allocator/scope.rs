@@ -9,7 +9,7 @@ use crate::ledger::{ClassTerms, Sums};
 pub fn cap_met(name: &SlotName, sums: &Sums) -> Cap {
     match () {
         () if sums.free_in_key(&name.key) == 0 => Cap::Key,
-        () if sums.free_in_class(&name.class) == 0 => Cap::Class,
+        () if !name.class.is_empty() && sums.free_in_class(&name.class) == 0 => Cap::Class,
         () => Cap::Limit,
     }
 }

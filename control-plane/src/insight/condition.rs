@@ -41,8 +41,10 @@ pub struct Facts<'a> {
 /// The first that applies.
 pub fn summarise(limit: &v1::Limit, facts: &Facts) -> (Condition, String) {
     let recent = limit.activity.unwrap_or_default();
+    // A rate's spent permits outlive their leases.
+    let is_used = facts.has_leases || limit.in_flight() > 0;
     let trouble = of_settings(limit, facts).or_else(|| of_answers(limit, &recent));
-    trouble.or_else(|| of_room(limit, &recent, facts)).unwrap_or_else(|| match facts.has_leases {
+    trouble.or_else(|| of_room(limit, &recent, facts)).unwrap_or_else(|| match is_used {
         true => {
             let (calls, cap) = (limit.in_flight(), limit.cap_or_rate());
             let state = if limit.max_rate.is_some() { "spent" } else { "in use" };
@@ -111,6 +113,10 @@ fn of_settings(limit: &v1::Limit, facts: &Facts) -> Finding {
         () if is_lowering && states.silent() > 0 => {
             (Condition::Lowering, format!("Lowering to {cap}: {}", held(limit)))
         }
+        () if !limit.enforced() && limit.max_rate.is_some() => (
+            Condition::Tightening,
+            format!("Tightening: the window has more calls than the new settings allow{}", and_held(limit)),
+        ),
         () if !limit.enforced() => (
             Condition::Tightening,
             format!("Tightening: some pods do not obey the new settings yet{}", and_held(limit)),
@@ -192,6 +198,10 @@ fn of_room(limit: &v1::Limit, recent: &Activity, facts: &Facts) -> Finding {
     let is_refusing =
         recent.refused() > FEW_CALLS && recent.part_of_offered(recent.refused()) >= MANY_REFUSED;
     let is_short = limit.saturated() && (is_refusing || limit.waiting() > 0);
+    let caps_keys = limit.keys() > 0 && (limit.per_key_max.is_some() || !limit.key_overrides.is_empty());
+    // One class or key can want more than the whole cap, and leave most of that unused.
+    let has_room = demand <= cap || limit.granted() <= cap / 2;
+    let is_short_in_part = is_short && has_room && (!limit.classes.is_empty() || caps_keys);
     let effects =
         format!("demand is {demand} for {}{}{}", limit.cap_or_rate(), and_refused(recent), and_held(limit));
     // A slow call takes no more of a rate than a quick one.
@@ -202,10 +212,10 @@ fn of_room(limit: &v1::Limit, recent: &Activity, facts: &Facts) -> Finding {
         Some(slowness) if demand > cap || is_refusing => {
             (Condition::SlowVendor, format!("Slow vendor: {slowness}; {effects}"))
         }
-        _ if demand > cap => (Condition::Saturated, format!("Saturated: {effects}{}", more_traffic(recent))),
-        _ if is_short && (!limit.classes.is_empty() || limit.keys() > 0) => {
+        _ if is_short_in_part => {
             (Condition::Saturated, format!("Saturated in part: a class or a key has no more room; {effects}"))
         }
+        _ if demand > cap => (Condition::Saturated, format!("Saturated: {effects}{}", more_traffic(recent))),
         _ if is_refusing => {
             (Condition::Refusing, format!("Refusing some: {effects}{}", more_traffic(recent)))
         }

@@ -1,7 +1,7 @@
 //! A rate that is changed, deleted or restored. The checker counts the calls in every window throughout.
 
 use fleetcap_control_plane::state::{Change, Patch};
-use fleetcap_proto::words::Mode;
+use fleetcap_proto::{v1::Cap, words::Mode};
 use fleetcap_tests::sim::{World, millis, secs};
 
 use crate::{
@@ -95,6 +95,7 @@ fn a_restored_rate_waits_a_window_more_than_the_rest_of_the_cluster() {
     assert!(world.committed_state().restore_wait().is_none());
     world.set(0, rate("20/1m"));
     assert_eq!((world.view(0).unwrap().condition.as_str(), taken_in(&mut world, secs(55))), ("restored", 0));
+    assert_eq!(world.pods[0].bulkheads[0].pool.hints.cap_met(), Cap::Limit);
     assert_eq!(taken_in(&mut world, secs(10)), 20);
 }
 
@@ -135,4 +136,18 @@ fn a_shorter_window_frees_what_exited_pods_had_spent() {
     world.set(0, rate("100/1s"));
     world.run_for(millis(100));
     assert_eq!(burst(&mut world, 1, "", 100), 100);
+}
+
+#[test]
+fn the_summary_says_what_is_used_up_and_what_a_change_waits_for() {
+    let mut world = fleet_with(Patch { per_key_max: Some(Some(5)), ..rate("20/1m") }, 1);
+    for _ in 0..5 {
+        burst(&mut world, 0, "hot", 30);
+    }
+    assert!(summary(&world).starts_with("Saturated in part"), "{}", summary(&world));
+    world.shut_down_pod(0);
+    world.run_for(secs(15));
+    assert_eq!(summary(&world), "Healthy: 5 of 20/1m spent");
+    world.set(0, Patch { per_key_max: Some(Some(3)), ..Default::default() });
+    assert_eq!(summary(&world), "Tightening: the window has more calls than the new settings allow");
 }
