@@ -23,7 +23,8 @@ async fn far_from_its_vendor(rate: &str) -> (Sidecar, WebVendor, impl Sized) {
 
 #[tokio::test]
 async fn a_permit_cools_from_when_its_call_is_sent_and_a_refusal_says_when_to_retry() {
-    let ((sidecar, _, _running), began) = (far_from_its_vendor("1/1h").await, Instant::now());
+    // The round trip must be over a quarter of the margin, or the margin is left to cover it.
+    let ((sidecar, _, _running), began) = (far_from_its_vendor("1/2m").await, Instant::now());
     assert_eq!(verdict(&sidecar.get("/ms/0").await), "200 -");
     let cooled_by = async || {
         let refused = sidecar.get("/ms/0").await;
@@ -32,7 +33,7 @@ async fn a_permit_cools_from_when_its_call_is_sent_and_a_refusal_says_when_to_re
             ("429 rate_exceeded", Some("limit"))
         );
         let wait = Duration::from_millis(header(&refused, "retry-after-ms").unwrap().parse().unwrap());
-        let cooling = Duration::from_secs(3_672);
+        let cooling = Duration::from_millis(122_400);
         assert!(wait < cooling);
         (began.elapsed() + wait > cooling + ROUND_TRIP).then_some(())
     };
