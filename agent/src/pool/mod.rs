@@ -106,10 +106,13 @@ impl Pool {
         let generation = guard.loss.generation();
         // The caller reads the clock itself: after a pause it may run before any timer does.
         let soon = clock.now_at_most();
-        if guard.admits_plainly_at(soon) {
-            return self.take_idle(generation, soon, clock).ok();
+        let is_plain = guard.admits_plainly_at(soon);
+        if !is_plain && !guard.admits_at(soon) {
+            guard.check(clock.now()).ok()?;
         }
-        self.try_begin_otherwise(generation, soon, clock)
+        // Both kinds of limit share this path. A ticket that a call returned would have to pass through memory.
+        let ticket = self.take_idle(generation, soon, clock).ok()?;
+        Some(if is_plain { ticket } else { self.begin(ticket) })
     }
 
     /// Takes an idle permit, which can still be given back.
@@ -118,20 +121,6 @@ impl Pool {
         let now = clock.now();
         self.group.guard.check(now)?;
         self.take_idle(generation, now, &now)
-    }
-
-    /// For a rate, and for a lease that is near its deadline.
-    #[inline(never)]
-    fn try_begin_otherwise(
-        &self,
-        generation: Generation,
-        soon: Moment,
-        clock: &impl Clock,
-    ) -> Option<Ticket> {
-        if !self.group.guard.admits_at(soon) {
-            self.group.guard.check(clock.now()).ok()?;
-        }
-        self.take_idle(generation, soon, clock).ok().map(|ticket| self.begin(ticket))
     }
 
     #[inline(always)]
