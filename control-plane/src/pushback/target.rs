@@ -171,7 +171,11 @@ impl SoftTarget {
         let calls_each = self.ok_since_change / f64::from(level);
         let has_made_up =
             self.raised_from.is_some() || self.ok_since_change >= OK_PER_SIGNAL * f64::from(self.cost);
-        let is_overdue = calls_each >= LONGEST_REST_CALLS && now >= self.changed_at + LONGEST_REST;
+        // A class's or a key's cap can keep a rate's calls few, so there the windows count too.
+        let has_rested_for_windows =
+            !self.window.is_zero() && now >= self.changed_at + self.window.mul_f64(LONGEST_REST_CALLS);
+        let is_overdue = (calls_each >= LONGEST_REST_CALLS || has_rested_for_windows)
+            && now >= self.changed_at + LONGEST_REST;
         calls_each >= CALLS_PER_RAISE && (has_made_up || is_overdue)
     }
 
@@ -206,4 +210,23 @@ impl SoftTarget {
 
 fn a_tenth_under(level: u32) -> u32 {
     ((CUT_TO * f64::from(level)).round() as u32).min(level.saturating_sub(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_recovers_although_another_cap_keeps_its_calls_few() {
+        let (mut target, window) = (SoftTarget::default(), Duration::from_secs(4));
+        target.set_bounds(1, 50, window);
+        target.cut(Moment::ZERO, 10, 5);
+        let risen_after = (1..1_000).find(|windows| {
+            let now = Moment::ZERO + window * *windows;
+            target.handle_report(now, 1, 0, 1);
+            target.act(now, 100.0, 1);
+            target.level() != Some(10)
+        });
+        assert_eq!((risen_after, target.level()), (Some(90), Some(11)));
+    }
 }
