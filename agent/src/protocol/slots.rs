@@ -180,16 +180,20 @@ impl Slots {
 
     /// Whether all the permits that it has are spent. It must have no calls, and begin no more.
     pub fn is_drained(&mut self, now: Moment) -> bool {
+        self.count_spent(now);
+        self.iter().all(|slot| slot.balance.permits <= slot.balance.cooling.permits())
+    }
+
+    fn count_spent(&mut self, now: Moment) {
         let uncounted = self.slots.iter().filter(|(_, slot)| slot.pool.spending.uncounted() > 0);
         for id in uncounted.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.edit(id, |slot| slot.balance.cooling.count(now, &slot.pool));
         }
-        self.iter().all(|slot| slot.balance.permits <= slot.balance.cooling.permits())
     }
 
     /// For a `Close`, with the same conditions.
     pub fn spent(&mut self, now: Moment) -> Vec<SpentPermits> {
-        self.is_drained(now);
+        self.count_spent(now);
         let spending: Vec<_> =
             self.slots.iter_mut().filter(|(_, slot)| slot.balance.cooling.permits() > 0).collect();
         let batches_each = (MAX_BATCHES_PER_CLOSE / spending.len().max(1)).max(1);

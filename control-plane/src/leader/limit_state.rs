@@ -307,9 +307,10 @@ impl LimitState {
         if self.is_behind(limit) {
             self.enforcement = self.enforcement.followed_by(limit);
             self.closed.follow_window(limit.cooling(), &mut self.forecast);
-            self.ledger.configure(&limit.in_force(), limit.is_obeyed());
+            let in_force = limit.in_force();
+            self.ledger.configure(&in_force, limit.is_obeyed());
             self.allocator.configure(limit.settings().fairness);
-            self.reactions.configure(now, &limit.in_force());
+            self.reactions.configure(now, &in_force);
         }
     }
 

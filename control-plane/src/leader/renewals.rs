@@ -88,13 +88,14 @@ pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> 
         min_concurrent: _,
     } = limit.settings();
     let (reaction, leased) = (limit.settings().reaction(), limits.get(&lease.limit));
+    let window = limit.window();
     Some(LeaseTerms {
         lease_id: id.0,
         version: limit.version,
         lease_ttl_ms: millis(lease_ttl),
         grace_ms: millis(grace),
-        window_ms: limit.window().map_or(0, |window| millis(window.length)),
-        margin_ms: limit.window().map_or(0, |window| millis(window.margin)),
+        window_ms: window.map_or(0, |window| millis(window.length)),
+        margin_ms: window.map_or(0, |window| millis(window.margin)),
         hold: on_outage == OnOutage::Hold,
         deleted: limit.deleted,
         observe: mode == Mode::Observe,
