@@ -20,7 +20,7 @@ use crate::{
 
 const FORMAT_PREFIX: &str = "fleetcap backup format ";
 /// A format is numbered for the cluster version that its limits need, so that older releases read it if they can.
-const NEWEST_FORMAT: u32 = Version::RATES.0;
+const NEWEST_FORMAT: u32 = Version::LINKS.0;
 /// Well above a backup with the most limits that there can be.
 pub const MAX_BYTES: usize = 384 << 20;
 

@@ -11,6 +11,10 @@ pub const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(3_600);
 /// The most batches of spent permits that a lease can be closed with. They must fit one log entry.
 pub const MAX_BATCHES_PER_CLOSE: usize = 900;
+/// The most batches of spent permits that a `Report` or a `Return` lists.
+pub const MAX_BATCHES_PER_REPORT: usize = 8;
+/// The most limits in an `also`.
+pub const MAX_LINKS: usize = 4;
 /// The most limits that one agent may use.
 pub const MAX_LEASES_PER_AGENT: usize = 1_000;
 /// The longest pod name.

@@ -10,10 +10,13 @@ impl Capabilities {
     pub const OBSERVE: Self = Self(2);
     pub const PUSHBACK: Self = Self(4);
     pub const RATES: Self = Self(8);
+    pub const COSTS: Self = Self(16);
+    pub const LINKS: Self = Self(32);
     /// What an agent that states none can do.
     pub const UNSTATED: Self = Self::HOLD.and(Self::OBSERVE);
     /// What this release's agent can do.
-    pub const OURS: Self = Self::UNSTATED.and(Self::PUSHBACK).and(Self::RATES);
+    pub const OURS: Self =
+        Self::UNSTATED.and(Self::PUSHBACK).and(Self::RATES).and(Self::COSTS).and(Self::LINKS);
 
     pub const fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)

@@ -86,6 +86,8 @@ pub mod v1 {
                 pushback_scope: Some(self.pushback_scope).filter(|word| !word.is_empty()),
                 max_pause: self.max_pause,
                 min_concurrent: self.min_concurrent,
+                counts: Some(self.counts).filter(|word| !word.is_empty()),
+                also: self.also,
                 clear: Vec::new(),
                 if_version: None,
                 revert_after: None,
@@ -117,7 +119,12 @@ pub mod v1 {
                 (&mut self.signals, more.signals),
             ];
             sums.into_iter().for_each(|(sum, more)| *sum = sum.saturating_add(more));
-            self.waited_us = self.waited_us.saturating_add(more.waited_us);
+            let long_sums = [
+                (&mut self.waited_us, more.waited_us),
+                (&mut self.admitted_cost, more.admitted_cost),
+                (&mut self.refused_cost, more.refused_cost),
+            ];
+            long_sums.into_iter().for_each(|(sum, more)| *sum = sum.saturating_add(more));
         }
     }
 

@@ -24,6 +24,11 @@ pub enum BadName {
 }
 
 impl LimitName {
+    /// For a name that was checked before it was stored.
+    pub fn unchecked(name: &str) -> Self {
+        Self(name.into())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -31,7 +31,11 @@ impl Version {
     pub const PUSHBACK: Self = Self(3);
     /// A limit has `max_rate` and `rate_margin`, and a lease can be closed with permits that still cool.
     pub const RATES: Self = Self(4);
-    pub const NEWEST: Self = Self::RATES;
+    /// A limit has `counts`, and a rate's classes and keys can have caps as high as its own.
+    pub const COSTS: Self = Self(5);
+    /// A limit has `also`.
+    pub const LINKS: Self = Self(5);
+    pub const NEWEST: Self = Self::LINKS;
 }
 
 impl Default for Version {

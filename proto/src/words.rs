@@ -35,6 +35,17 @@ pub enum Fairness {
     Callers,
 }
 
+/// How many permits a call takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Counts {
+    /// One.
+    #[default]
+    Calls,
+    /// As many as its cost.
+    Cost,
+}
+
 /// What the fleet does when the vendor pushes back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -73,6 +84,7 @@ pub enum Condition {
     Saturated,
     Silent,
     Refusing,
+    HeldBack,
     Unused,
     Healthy,
 }
@@ -117,6 +129,10 @@ impl v1::Limit {
         self.fairness.parse() == Ok(Fairness::Callers)
     }
 
+    pub fn counts_cost(&self) -> bool {
+        self.counts.parse() == Ok(Counts::Cost)
+    }
+
     pub fn is(&self, condition: Condition) -> bool {
         self.condition.parse() == Ok(condition)
     }
@@ -131,6 +147,7 @@ impl v1::SetLimitRequest {
             pushback_scope: self.pushback_scope.filter(|word| word.parse() != Ok(PushbackScope::default())),
             max_pause: self.max_pause.filter(|time| Duration::try_from(*time) != Ok(DEFAULT_MAX_PAUSE)),
             min_concurrent: self.min_concurrent.filter(|calls| *calls != 1),
+            counts: self.counts.filter(|word| word.parse() != Ok(Counts::default())),
             ..self
         }
     }
@@ -139,6 +156,8 @@ impl v1::SetLimitRequest {
     pub fn newest_setting(&self) -> Option<(&'static str, Version)> {
         let given = self.clone().without_later_defaults();
         let settings = [
+            (!given.also.is_empty(), "also", Version::LINKS),
+            (given.counts.is_some(), "counts: cost", Version::COSTS),
             (given.max_rate.is_some(), "max_rate", Version::RATES),
             (given.rate_margin.is_some(), "rate_margin", Version::RATES),
             (given.on_pushback.is_some(), "on_pushback", Version::PUSHBACK),

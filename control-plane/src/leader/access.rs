@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use fleetcap_proto::LimitName;
 
-use crate::fault::Fault;
+use crate::{
+    fault::Fault,
+    state::{Limit, Limits},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Access {
@@ -31,14 +34,17 @@ impl Default for Access {
 }
 
 impl Access {
-    pub fn allows_limit(&self, limit: &LimitName) -> bool {
-        self.limits.as_ref().is_none_or(|limits| limits.contains(limit.as_str()))
+    /// The right to use a limit extends to its links.
+    pub fn allows_limit(&self, limit: &LimitName, all: &Limits) -> bool {
+        self.limits.as_ref().is_none_or(|limits| {
+            limits.contains(limit.as_str()) || limits.iter().any(|name| all.has_link(name, limit))
+        })
     }
 
     /// `leases` is how many the caller has, over all its agents.
-    pub(super) fn check_may_open(&self, limit: &LimitName, leases: usize) -> Result<(), Fault> {
+    pub(super) fn check_may_open(&self, limit: &LimitName, leases: usize, all: &Limits) -> Result<(), Fault> {
         let Self { caller, max_leases, .. } = self;
-        if !self.allows_limit(limit) {
+        if !self.allows_limit(limit, all) {
             return Err(Fault::Denied(format!("caller \"{caller}\" may not use the limit \"{limit}\"")));
         }
         if leases >= *max_leases {
@@ -49,8 +55,15 @@ impl Access {
         Ok(())
     }
 
-    pub fn allows_class(&self, class: &str) -> bool {
-        self.classes.as_ref().is_none_or(|classes| classes.contains(class))
+    /// Among linked limits, a call names no class in those that lack its own.
+    pub fn allows_class(&self, class: &str, limit: &LimitName, all: &Limits) -> bool {
+        let Some(classes) = self.classes.as_ref().filter(|classes| !classes.contains(class)) else {
+            return true;
+        };
+        all.get(limit).map(Limit::settings).filter(|_| class.is_empty()).is_some_and(|settings| {
+            let is_linked = !settings.also.is_empty() || all.linking_to(limit).next().is_some();
+            is_linked && classes.iter().any(|its| !settings.has_class(its))
+        })
     }
 
     /// What was opened with no authentication stays with its agent when that is turned on, and the other way round.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use fleetcap_proto::{LeaseId, Moment, Window, words::Mode};
+use fleetcap_proto::{LeaseId, LimitName, Moment, Window, words::Mode};
 
 use crate::state::Limit;
 
@@ -10,13 +10,15 @@ use crate::state::Limit;
 pub struct Enforcement {
     version: u64,
     stage: Stage,
-    /// Set if the limit went from `hold` to `stop`, from `observe` to `enforce`, or to a longer window: the leases that
-    /// may not know.
+    /// Set if the limit went from `hold` to `stop`, from `observe` to `enforce`, or to a longer window or a new link: the
+    /// leases that may not know.
     unacknowledged: Option<BTreeSet<LeaseId>>,
-    /// A new lease on a rate has the present window from its start.
+    /// A new lease has the present window and links from its start.
     is_known_to_new_leases: bool,
     /// The window that must pass, if any.
     window: Option<Window>,
+    /// The links that the wait is for, if any.
+    links: BTreeSet<LimitName>,
     wait: Wait,
 }
 
@@ -38,11 +40,20 @@ enum Wait {
 }
 
 impl Enforcement {
-    /// For the limit's next version. A change that leaves the window alone does not start the wait for it again.
+    /// For the limit's next version. A change that adds no link and leaves the window alone does not start the wait again.
     pub fn followed_by(&self, limit: &Limit) -> Self {
         let window = limit.window().filter(|_| limit.awaits_a_window());
-        let is_under_way = window.is_some() && window == self.window && !matches!(self.wait, Wait::For(_));
-        let is_known_to_new_leases = window.is_some() && limit.loosest.mode == Mode::Enforce;
+        let (delay, settings) = (limit.enforcement_delay(), limit.settings());
+        let links = limit.loosest.lacks_links_for.map(|_| settings.also.clone()).unwrap_or_default();
+        let is_known_to_new_leases = delay.is_some()
+            && limit.loosest.mode == Mode::Enforce
+            && limit.loosest.on_outage == settings.on_outage;
+        let was_waiting = self.window.is_some() || !self.links.is_empty();
+        let is_under_way = delay.is_some()
+            && was_waiting
+            && window == self.window
+            && links.is_subset(&self.links)
+            && !matches!(self.wait, Wait::For(_));
         let awaits_leases = limit.awaits_acknowledgements() && !(is_under_way && is_known_to_new_leases);
         Self {
             version: limit.version,
@@ -50,11 +61,8 @@ impl Enforcement {
             unacknowledged: awaits_leases.then(|| limit.leases.clone()),
             is_known_to_new_leases,
             window,
-            wait: if is_under_way {
-                self.wait
-            } else {
-                window.map_or(Wait::Over, |it| Wait::For(it.cooling()))
-            },
+            links,
+            wait: if is_under_way { self.wait } else { delay.map_or(Wait::Over, Wait::For) },
         }
     }
 
@@ -83,6 +91,7 @@ impl Enforcement {
     pub fn newly_obeyed(&mut self, now: Moment, counts_fit: impl FnOnce() -> bool) -> Option<u64> {
         let acknowledged = self.unacknowledged.as_ref().is_none_or(BTreeSet::is_empty);
         self.wait = match self.wait {
+            Wait::For(Duration::ZERO) if acknowledged => Wait::Over,
             Wait::For(time) if acknowledged => Wait::Until(now + time),
             Wait::Until(end) if now >= end => Wait::Over,
             wait => wait,

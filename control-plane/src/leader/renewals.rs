@@ -6,9 +6,9 @@ use std::{
 };
 
 use fleetcap_proto::{
-    LeaseId,
-    v1::LeaseTerms,
-    words::{Mode, OnOutage, OnPushback, PushbackScope},
+    LeaseId, LimitName,
+    v1::{LeaseTerms, Link},
+    words::{Counts, Mode, OnOutage, OnPushback, PushbackScope},
 };
 
 use super::{Limits, StreamId};
@@ -86,6 +86,8 @@ pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> 
         pushback_scope,
         max_pause,
         min_concurrent: _,
+        counts,
+        ref also,
     } = limit.settings();
     let (reaction, leased) = (limit.settings().reaction(), limits.get(&lease.limit));
     let window = limit.window();
@@ -104,5 +106,20 @@ pub fn terms(id: LeaseId, limits: &Limits, state: &State) -> Option<LeaseTerms> 
         pause_by_key: pushback_scope == PushbackScope::Key,
         adapt: reaction == OnPushback::Adapt,
         soft_target: leased.and_then(|it| it.reactions().soft_target()),
+        max_cost: (counts == Counts::Cost).then(|| limit.settings().cap()),
+        links: if also.is_empty() { Vec::new() } else { in_order(also.iter().chain([&lease.limit]), state) },
     })
+}
+
+/// Every call in the fleet takes its limits in this order, so no two can each hold what the other waits for. Rates come
+/// first, so that a call which waits for one holds no permit of a cap.
+fn in_order<'a>(names: impl Iterator<Item = &'a LimitName>, state: &State) -> Vec<Link> {
+    let mut limits: Vec<_> =
+        names.filter_map(|name| Some((name, state.limits.get(name)?.settings()))).collect();
+    limits.sort_by_key(|(name, settings)| (settings.max_rate.is_none(), *name));
+    let link = |(name, settings): (&LimitName, &Settings)| Link {
+        limit: name.to_string(),
+        classes: settings.classes.keys().cloned().collect(),
+    };
+    limits.into_iter().map(link).collect()
 }

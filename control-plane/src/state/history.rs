@@ -148,6 +148,8 @@ fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
         pushback_scope,
         max_pause,
         min_concurrent,
+        counts,
+        also,
     } = settings;
     let plain = [
         max_rate.map_or((CAPS[0], max_concurrent.to_string()), |rate| (CAPS[1], rate.to_string())),
@@ -161,6 +163,8 @@ fn fields_of_settings(settings: &Settings) -> BTreeMap<String, String> {
         ("pushback_scope", pushback_scope.to_string()),
         ("max_pause", format!("{max_pause:?}")),
         ("min_concurrent", min_concurrent.to_string()),
+        ("counts", counts.to_string()),
+        ("also", also.iter().map(LimitName::as_str).collect::<Vec<_>>().join(",")),
         ("per_key_max", per_key_max.map(|max| max.to_string()).unwrap_or_default()),
     ];
     let classes = classes.iter().map(|(name, Class { reserved, lendable, max, share })| {

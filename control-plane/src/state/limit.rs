@@ -8,7 +8,7 @@ use std::{
 };
 
 use fleetcap_proto::{
-    LeaseId, Version, Window,
+    LeaseId, LimitName, Version, Window,
     words::{Mode, OnOutage},
 };
 
@@ -56,6 +56,8 @@ pub struct Loosest {
     pub on_outage: OnOutage,
     pub mode: Mode,
     pub has_higher_class_or_key_cap: bool,
+    /// Set if links have been added: the longest that a call counts against one of them after it has begun.
+    pub lacks_links_for: Option<Duration>,
 }
 
 impl Limit {
@@ -92,24 +94,40 @@ impl Limit {
         has_grown || (self.window().is_some() && self.loosest.mode > self.settings().mode)
     }
 
-    /// Whether nothing is out, and nothing is being waited for.
-    pub fn is_at_rest(&self) -> bool {
-        self.leases.is_empty() && self.spent.is_empty() && (self.deleted || !self.awaits_a_window())
+    /// How long the settings take to be enforced, once the last pod has acknowledged them.
+    pub fn enforcement_delay(&self) -> Option<Duration> {
+        self.awaits_a_window().then(|| self.cooling()).max(self.loosest.lacks_links_for)
     }
 
-    /// Counts show that a cap is obeyed. Only a pod can say that it has stopped holding or observing, or has a longer window.
+    /// Whether nothing is out, and nothing is being waited for.
+    pub fn is_at_rest(&self) -> bool {
+        self.leases.is_empty()
+            && self.spent.is_empty()
+            && (self.deleted || self.enforcement_delay().is_none())
+    }
+
+    /// Counts show that a cap is obeyed. Only a pod can say that it has stopped holding or observing, or has a longer
+    /// window or a new link.
     pub fn awaits_acknowledgements(&self) -> bool {
         self.loosest.on_outage > self.settings().on_outage
             || self.loosest.mode > self.settings().mode
-            || self.awaits_a_window()
+            || self.enforcement_delay().is_some()
     }
 
     /// `None` deletes it. A limit that is made over a tombstone inherits its leases, and what they may be acting on.
-    pub(super) fn redefine(&mut self, version: u64, definition: Option<Definition>) {
+    ///
+    /// `new_links` is the longest cooling time of the limits that it did not link to before, if there are any.
+    pub(super) fn redefine(
+        &mut self,
+        version: u64,
+        definition: Option<Definition>,
+        new_links: Option<Duration>,
+    ) {
         self.deleted = definition.is_none();
         let definition = definition.unwrap_or_else(|| {
             let (on_outage, mode) = (OnOutage::Stop, Mode::Enforce);
-            let settings = Settings { on_outage, mode, ..self.settings().clone() }.with_cap(0);
+            let settings =
+                Settings { on_outage, mode, also: BTreeSet::new(), ..self.settings().clone() }.with_cap(0);
             Definition { settings, temporary: None }
         });
         let (old, new) = (self.loosest, Loosest::of(&definition.settings));
@@ -124,6 +142,7 @@ impl Limit {
             mode: old.mode.max(new.mode),
             has_higher_class_or_key_cap: old.has_higher_class_or_key_cap
                 || definition.settings.lowers_a_class_or_key_of(&before),
+            lacks_links_for: old.lacks_links_for.max(new_links),
         };
         self.earlier = is_in_steps.then_some(before);
         self.definition = definition;
@@ -137,7 +156,7 @@ impl Limit {
 
 impl Loosest {
     fn of(settings: &Settings) -> Self {
-        // Each lease records its own longest lifetime. Classes, keys and windows are compared when they change.
+        // Each lease records its own longest lifetime. Classes, keys, windows and links are compared when they change.
         let &Settings {
             max_concurrent: _,
             max_rate: _,
@@ -154,8 +173,16 @@ impl Loosest {
             pushback_scope: _,
             max_pause: _,
             min_concurrent: _,
+            counts: _,
+            also: _,
         } = settings;
-        Self { cap: settings.cap(), on_outage, mode, has_higher_class_or_key_cap: false }
+        Self {
+            cap: settings.cap(),
+            on_outage,
+            mode,
+            has_higher_class_or_key_cap: false,
+            lacks_links_for: None,
+        }
     }
 }
 
@@ -185,6 +212,12 @@ impl Definition {
         self.settings.clone().with(self.displaced())
     }
 
+    /// The limits that it links to now, and those that it will when any temporary change has ended.
+    pub(super) fn links(&self) -> impl Iterator<Item = &LimitName> {
+        let later = self.temporary.iter().filter_map(|temporary| temporary.displaced.also.as_ref());
+        self.settings.also.iter().chain(later.flatten())
+    }
+
     /// The oldest cluster version that can hold it.
     pub(super) fn version(&self) -> Version {
         self.displaced().version_to_revert().max(Patch::from(self.settings.clone()).version())
@@ -199,6 +232,22 @@ impl Temporary {
     fn of(displaced: Patch, until_unix_ms: u64) -> Option<Self> {
         (displaced != Patch::default()).then_some(Self { displaced, until_unix_ms })
     }
+}
+
+/// Pods hear of a change at different times, and meanwhile no cap could hold in both units. `old` may be a tombstone.
+pub(super) fn check_counts(old: Option<&Limit>, new: &Settings) -> Result<(), Fault> {
+    let Some(old) = old.filter(|old| old.settings().counts != new.counts) else { return Ok(()) };
+    let counts = old.settings().counts;
+    let problem = if old.deleted {
+        format!(
+            "a deleted limit of this name counted {counts}, and still has permits out; wait, or use another name"
+        )
+    } else {
+        format!(
+            "the limit counts {counts}, and that cannot change; keep counts: {counts}, or make another limit"
+        )
+    };
+    Err(Fault::invalid("counts", problem))
 }
 
 pub(super) fn check_reservations(settings: &Settings) -> Result<(), Fault> {

@@ -9,7 +9,9 @@ use std::{
 use fleetcap_proto::{LeaseId, LimitName, words::Action};
 
 use super::{
-    Applied, Definition, Limit, Patch, Revision, SetLimit, Settings, Spent, limit::check_reservations,
+    Applied, Definition, Limit, Patch, Revision, SetLimit, Settings, Spent,
+    limit::{check_counts, check_reservations},
+    links::{self, LinkIndex},
     rates::check_kind,
 };
 use crate::fault::Fault;
@@ -24,6 +26,7 @@ pub struct Limits {
     by_name: BTreeMap<LimitName, Arc<Limit>>,
     /// Those that are under a temporary change, by when it ends.
     temporaries: BTreeSet<(u64, LimitName)>,
+    links: LinkIndex,
     list_bytes: usize,
     spent_batches: usize,
 }
@@ -56,6 +59,16 @@ impl Limits {
         self.after(name).filter(|(_, limit)| !limit.deleted)
     }
 
+    /// The limits that link to this one, now or when a temporary change has ended.
+    pub fn linking_to(&self, name: &LimitName) -> impl Iterator<Item = &LimitName> + use<'_> {
+        self.links.linking_to(name)
+    }
+
+    /// Whether the first has the second in its `also` now.
+    pub fn has_link(&self, name: &str, link: &LimitName) -> bool {
+        self.by_name.get(name).is_some_and(|limit| limit.settings().also.contains(link))
+    }
+
     pub fn count(&self) -> usize {
         self.by_name.len()
     }
@@ -84,7 +97,9 @@ impl Limits {
         }
         let (base, defines_classes) =
             (self.definition(&name).cloned().unwrap_or_default(), patch.classes.is_some());
-        check_kind(self.get(&name), &patch, &base.settings.clone().with(patch.clone()))?;
+        let settings = base.settings.clone().with(patch.clone());
+        check_kind(self.get(&name), &patch, &settings)?;
+        check_counts(self.get(&name), &settings)?;
         let new = match revert_after {
             Some(time) => base.changed_until(patch, unix_ms.saturating_add(time.as_millis() as u64)),
             None => base.changed(patch),
@@ -95,13 +110,16 @@ impl Limits {
         }
         let edit = self.edit(&name, Some(new));
         self.check_room(edit.as_slice())?;
+        links::check(self, edit.as_slice()).map_err(|(_, fault)| fault)?;
         Ok(edit)
     }
 
     pub(super) fn plan_delete(&self, name: &LimitName, if_version: Option<u64>) -> Result<Edit, Fault> {
         let old = self.live(name)?;
         check_version(if_version, old.version)?;
-        Ok(Edit { revision: Revision::between(name, Some(&old.definition), None), definition: None })
+        let edit = Edit { revision: Revision::between(name, Some(&old.definition), None), definition: None };
+        links::check(self, std::slice::from_ref(&edit)).map_err(|(_, fault)| fault)?;
+        Ok(edit)
     }
 
     pub(super) fn plan_revert(&self, name: &LimitName, version: u64) -> Result<Edit, Fault> {
@@ -118,17 +136,23 @@ impl Limits {
         wanted: Vec<(LimitName, Patch)>,
         prune: bool,
     ) -> Result<Vec<Edit>, Fault> {
-        let (mut edits, mut named) = (Vec::new(), BTreeSet::new());
+        let (mut edits, mut named) = (Vec::new(), BTreeMap::new());
         for (index, (name, patch)) in wanted.into_iter().enumerate() {
             let new = self.replacement(&name, patch).map_err(|fault| fault.in_entry(index))?;
-            if !named.insert(name.clone()) {
+            if named.insert(name.clone(), index).is_some() {
                 return Err(Fault::invalid("name", format!("\"{name}\" appears twice")).in_entry(index));
             }
             edits.extend(self.edit(&name, Some(new)));
         }
         self.check_room(&edits)?;
-        let unwanted = self.live_after("").filter(|(name, _)| prune && !named.contains(*name));
+        let unwanted = self.live_after("").filter(|(name, _)| prune && !named.contains_key(*name));
         edits.extend(unwanted.filter_map(|(name, _)| self.edit(name, None)));
+        links::check(self, &edits).map_err(|(name, fault)| match named.get(name) {
+            Some(index) => fault.in_entry(*index),
+            None => fault,
+        })?;
+        // A new link is waited for as long as its limit's window, so that limit must be in place first.
+        edits.sort_by_key(|edit| edit.definition.as_ref().is_some_and(|it| !it.settings.also.is_empty()));
         Ok(edits)
     }
 
@@ -138,8 +162,14 @@ impl Limits {
         version: u64,
         definition: Option<Definition>,
     ) -> &Limit {
-        let mut limit = self.remove(name).unwrap_or_default();
-        limit.redefine(version, definition);
+        let old = self.remove(name);
+        let added = old
+            .iter()
+            .zip(&definition)
+            .flat_map(|(old, new)| new.settings.also.difference(&old.settings().also));
+        let new_links = added.filter_map(|link| self.get(link)).map(Limit::cooling).max();
+        let mut limit = old.unwrap_or_default();
+        limit.redefine(version, definition, new_links);
         self.insert(name.clone(), limit);
         &self.by_name[name]
     }
@@ -187,6 +217,7 @@ impl Limits {
     pub(super) fn insert(&mut self, name: LimitName, limit: Limit) {
         self.temporaries
             .extend(limit.definition.temporary.as_ref().map(|it| (it.until_unix_ms, name.clone())));
+        self.links.add(&name, &limit.definition);
         self.list_bytes += limit.definition.list_bytes();
         self.spent_batches += batches_of(&limit);
         self.by_name.insert(name, limit.into());
@@ -201,12 +232,13 @@ impl Limits {
         if let Some(temporary) = &limit.definition.temporary {
             self.temporaries.remove(&(temporary.until_unix_ms, name.clone()));
         }
+        self.links.remove(name, &limit.definition);
         self.list_bytes -= limit.definition.list_bytes();
         self.spent_batches -= batches_of(&limit);
         Some(Arc::unwrap_or_clone(limit))
     }
 
-    fn definition(&self, name: &LimitName) -> Option<&Definition> {
+    pub(super) fn definition(&self, name: &LimitName) -> Option<&Definition> {
         self.live(name).ok().map(|limit| &limit.definition)
     }
 
@@ -223,6 +255,7 @@ impl Limits {
         let old = self.definition(name).cloned().unwrap_or_default();
         let (before, after) = (old.lasting(), Settings::default().with(patch.clone()));
         check_kind(self.get(name), &patch, &after)?;
+        check_counts(self.get(name), &after)?;
         // A limit that was lowered under its reservations can be listed and applied again.
         if (after.cap(), &after.classes) != (before.cap(), &before.classes) {
             check_reservations(&after)?;

@@ -8,6 +8,7 @@ mod history;
 mod leases;
 mod limit;
 mod limits;
+mod links;
 mod members;
 pub mod public;
 mod rates;
@@ -21,7 +22,7 @@ use std::time::Duration;
 use fleetcap_proto::{
     Capabilities, LeaseId, LimitName, SlotId, SlotRef, Version, Window,
     internal::{Cluster, StateImage},
-    words::Mode,
+    words::{Counts, Mode},
 };
 use prost::Message;
 use raft::prelude::Snapshot;
@@ -185,6 +186,11 @@ impl State {
         if limit.window().is_some() && !capabilities.includes(Capabilities::RATES) {
             return Err(Fault::Precondition(format!(
                 "\"{name}\" is a rate, and this agent is too old to keep one; upgrade it"
+            )));
+        }
+        if limit.settings().counts == Counts::Cost && !capabilities.includes(Capabilities::COSTS) {
+            return Err(Fault::Precondition(format!(
+                "\"{name}\" counts cost, and this agent is too old to do that; upgrade it"
             )));
         }
         if limit.leases.len() >= MAX_LEASES_PER_LIMIT {

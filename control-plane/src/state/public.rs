@@ -1,13 +1,19 @@
 //! Converts settings to and from the public API's messages, and checks what comes in.
 
-use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, str::FromStr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    ops::RangeInclusive,
+    str::FromStr,
+    time::Duration,
+};
 
 use fleetcap_proto::{
     LimitName, Rate,
-    bounds::{LONGEST_WINDOW, MAX_CLASSES, MAX_CONCURRENT, MAX_KEY_BYTES},
+    bounds::{LONGEST_WINDOW, MAX_CLASSES, MAX_CONCURRENT, MAX_KEY_BYTES, MAX_LINKS, MAX_RATE},
     internal::KeyOverrides,
     v1::{self, SetLimitRequest},
-    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
+    words::{Counts, Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 use prost::Message;
 
@@ -19,7 +25,6 @@ const GRACE_SECONDS: RangeInclusive<u64> = 0..=86_400;
 const PAUSE_SECONDS: RangeInclusive<u64> = 1..=86_400;
 const MARGIN_SECONDS: RangeInclusive<u64> = 0..=LONGEST_WINDOW.as_secs();
 const REVERT_SECONDS: RangeInclusive<u64> = 1..=30 * 86_400;
-const COUNTS: RangeInclusive<u32> = 0..=MAX_CONCURRENT;
 const SHARES: RangeInclusive<u32> = 1..=1_000;
 /// With the other settings, that still fits one log entry.
 const MAX_OVERRIDES_BYTES: usize = 24 * 1024;
@@ -68,6 +73,8 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
         pushback_scope,
         max_pause,
         min_concurrent,
+        counts,
+        also,
         clear,
         if_version,
         revert_after,
@@ -80,17 +87,21 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
             "a limit has this or max_concurrent, and not both; make two limits",
         ));
     }
+    // A request that names neither cap may be for a rate. The limit's kind is checked when the change is applied.
+    let most = if max_concurrent.is_some() { MAX_CONCURRENT } else { MAX_RATE };
     let given = Patch {
-        max_concurrent: within("max_concurrent", *max_concurrent, COUNTS)?,
+        max_concurrent: within("max_concurrent", *max_concurrent, 0..=MAX_CONCURRENT)?,
         max_rate: max_rate.as_deref().map(check_rate).transpose()?.map(Some),
         rate_margin: check_time("rate_margin", *rate_margin, MARGIN_SECONDS)?.map(Some),
         lease_ttl: check_time("lease_ttl", *lease_ttl, LEASE_TTL_SECONDS)?,
         grace: check_time("grace", *grace, GRACE_SECONDS)?,
         on_outage: one_of("on_outage", on_outage.as_deref(), [OnOutage::Stop, OnOutage::Hold])?,
         mode: one_of("mode", mode.as_deref(), [Mode::Enforce, Mode::Observe])?,
-        classes: (!classes.is_empty()).then(|| check_classes(classes)).transpose()?,
-        per_key_max: within("per_key_max", *per_key_max, COUNTS)?.map(Some),
-        key_overrides: (!key_overrides.is_empty()).then(|| check_overrides(key_overrides)).transpose()?,
+        classes: (!classes.is_empty()).then(|| check_classes(classes, most)).transpose()?,
+        per_key_max: within("per_key_max", *per_key_max, 0..=most)?.map(Some),
+        key_overrides: (!key_overrides.is_empty())
+            .then(|| check_overrides(key_overrides, most))
+            .transpose()?,
         fairness: one_of("fairness", fairness.as_deref(), [Fairness::Pods, Fairness::Callers])?,
         on_pushback: one_of(
             "on_pushback",
@@ -103,14 +114,16 @@ pub fn check(request: &SetLimitRequest) -> Result<SetLimit, Fault> {
             [PushbackScope::Limit, PushbackScope::Key],
         )?,
         max_pause: check_time("max_pause", *max_pause, PAUSE_SECONDS)?,
-        min_concurrent: within("min_concurrent", *min_concurrent, 1..=MAX_CONCURRENT)?,
+        min_concurrent: within("min_concurrent", *min_concurrent, 1..=most)?,
+        counts: one_of("counts", counts.as_deref(), [Counts::Calls, Counts::Cost])?,
+        also: (!also.is_empty()).then(|| check_links(also)).transpose()?,
     };
     let mut patch = given.clone();
     for field in clear {
         let Some(default) = default_of(field).filter(|it| it.clone().except(&given) == *it) else {
             let remedy = "name only lease_ttl, grace, on_outage, mode, classes, per_key_max, key_overrides, \
-                          fairness, on_pushback, pushback_scope, max_pause, min_concurrent or rate_margin, and \
-                          none that the request also sets";
+                          fairness, on_pushback, pushback_scope, max_pause, min_concurrent, rate_margin or also, \
+                          and none that the request also sets";
             return Err(Fault::invalid("clear", format!("{} cannot be cleared; {remedy}", quoted(field))));
         };
         patch = patch.or(default);
@@ -171,6 +184,8 @@ fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
         pushback_scope,
         max_pause,
         min_concurrent,
+        counts,
+        also,
     } = settings;
     let class = |(name, Class { reserved, lendable, max, share })| v1::Class {
         name,
@@ -196,6 +211,8 @@ fn show_settings(name: &LimitName, settings: Settings) -> v1::Limit {
         pushback_scope: pushback_scope.to_string(),
         max_pause: max_pause.try_into().ok(),
         min_concurrent: Some(min_concurrent),
+        counts: counts.to_string(),
+        also: also.iter().map(LimitName::to_string).collect(),
         ..Default::default()
     }
 }
@@ -218,6 +235,8 @@ fn default_of(field: &str) -> Option<Patch> {
         pushback_scope,
         max_pause,
         min_concurrent,
+        counts: _,
+        also,
     } = Settings::default().into();
     let none = Patch::default();
     Some(match field {
@@ -234,6 +253,7 @@ fn default_of(field: &str) -> Option<Patch> {
         "max_pause" | "maxPause" => Patch { max_pause, ..none },
         "min_concurrent" | "minConcurrent" => Patch { min_concurrent, ..none },
         "rate_margin" | "rateMargin" => Patch { rate_margin, ..none },
+        "also" => Patch { also, ..none },
         _ => return None,
     })
 }
@@ -243,7 +263,20 @@ fn check_rate(text: &str) -> Result<Rate, Fault> {
         .map_err(|problem| Fault::invalid("max_rate", format!("{} is not allowed: {problem}", quoted(text))))
 }
 
-fn check_classes(given: &[v1::Class]) -> Result<BTreeMap<String, Class>, Fault> {
+fn check_links(given: &[String]) -> Result<BTreeSet<LimitName>, Fault> {
+    if given.len() > MAX_LINKS {
+        return Err(Fault::invalid("also", format!("there are {}; use at most {MAX_LINKS}", given.len())));
+    }
+    let mut names = BTreeSet::new();
+    for name in given {
+        if !names.insert(parse_name("also", name)?) {
+            return Err(Fault::invalid("also", format!("\"{name}\" appears twice")));
+        }
+    }
+    Ok(names)
+}
+
+fn check_classes(given: &[v1::Class], most: u32) -> Result<BTreeMap<String, Class>, Fault> {
     if given.len() > MAX_CLASSES {
         return Err(Fault::invalid(
             "classes",
@@ -254,9 +287,8 @@ fn check_classes(given: &[v1::Class]) -> Result<BTreeMap<String, Class>, Fault> 
     for class in given {
         let name = parse_name("classes.name", &class.name)?;
         let field = |field: &str| format!("classes.{name}.{field}");
-        let max = within(&field("max"), class.max, COUNTS)?;
-        let reserved =
-            within(&field("reserved"), class.reserved, 0..=max.unwrap_or(MAX_CONCURRENT))?.unwrap_or(0);
+        let max = within(&field("max"), class.max, 0..=most)?;
+        let reserved = within(&field("reserved"), class.reserved, 0..=max.unwrap_or(most))?.unwrap_or(0);
         let lendable = within(&field("lendable"), class.lendable, 0..=reserved)?.unwrap_or(0);
         let share = within(&field("share"), class.share, SHARES)?.unwrap_or(1);
         if by_name.insert(class.name.clone(), Class { reserved, lendable, max, share }).is_some() {
@@ -266,13 +298,13 @@ fn check_classes(given: &[v1::Class]) -> Result<BTreeMap<String, Class>, Fault> 
     Ok(by_name)
 }
 
-fn check_overrides(given: &BTreeMap<String, u32>) -> Result<BTreeMap<String, u32>, Fault> {
+fn check_overrides(given: &BTreeMap<String, u32>, most: u32) -> Result<BTreeMap<String, u32>, Fault> {
     for (key, max) in given {
         let field = format!("key_overrides.{}", quoted(key));
         if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
             return Err(Fault::invalid(&field, format!("a key is 1 to {MAX_KEY_BYTES} bytes long")));
         }
-        within(&field, Some(*max), COUNTS)?;
+        within(&field, Some(*max), 0..=most)?;
     }
     let overrides = KeyOverrides { by_key: given.clone() };
     match overrides.encoded_len() {

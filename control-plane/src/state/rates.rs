@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fleetcap_proto::{Rate, SlotName, Window, words::OnOutage};
+use fleetcap_proto::{Rate, SlotName, Window, bounds::MAX_CONCURRENT, words::OnOutage};
 
 use super::{Limit, Patch, Settings, UNCAPPED};
 use crate::fault::Fault;
@@ -73,6 +73,9 @@ pub(super) fn check_kind(old: Option<&Limit>, patch: &Patch, new: &Settings) -> 
         (None, None) if new.rate_margin.is_some() => {
             Err(Fault::invalid("rate_margin", "it is only for a limit that has max_rate"))
         }
-        (None, _) => Ok(()),
+        (None, None) => patch.count_only_for_rates().map_or(Ok(()), |(field, count)| {
+            Err(Fault::invalid(&field, format!("{count} is too large; use at most {MAX_CONCURRENT}")))
+        }),
+        (None, Some(_)) => Ok(()),
     }
 }

@@ -2,12 +2,16 @@
 //!
 //! To add a setting, add a line to the list. The compiler then finds each place that must know of it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use fleetcap_proto::{
-    Capabilities, Rate, Version, Window,
+    Capabilities, LimitName, Rate, Version, Window,
+    bounds::MAX_CONCURRENT,
     timing::DEFAULT_MAX_PAUSE,
-    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
+    words::{Counts, Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 
 pub const UNCAPPED: u32 = u32::MAX;
@@ -82,6 +86,8 @@ settings! {
     pushback_scope: PushbackScope = PushbackScope::Limit,
     max_pause: Duration = DEFAULT_MAX_PAUSE,
     min_concurrent: u32 = 1,
+    counts: Counts = Counts::Calls,
+    also: BTreeSet<LimitName> = BTreeSet::new(),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,6 +108,18 @@ impl Patch {
     /// Whether it has what a limit is created with.
     pub fn has_cap(&self) -> bool {
         self.max_concurrent.is_some() || self.max_rate.flatten().is_some()
+    }
+
+    /// A field whose count is more than any cap on calls at once can be, and that count.
+    pub(super) fn count_only_for_rates(&self) -> Option<(String, u32)> {
+        let of_classes = self.classes.iter().flatten().flat_map(|(name, class)| {
+            let counts = [("max", class.max.unwrap_or(0)), ("reserved", class.reserved)];
+            counts.map(|(field, count)| (format!("classes.{name}.{field}"), count))
+        });
+        let of_keys = self.key_overrides.iter().flatten().map(|(_, max)| ("key_overrides".into(), *max));
+        let others = [("per_key_max", self.per_key_max.flatten()), ("min_concurrent", self.min_concurrent)];
+        let others = others.into_iter().filter_map(|(field, count)| Some((field.into(), count?)));
+        of_classes.chain(of_keys).chain(others).find(|(_, count)| *count > MAX_CONCURRENT)
     }
 
     /// The oldest cluster version that can apply it. An older node drops a field, which does no harm to a default.
@@ -127,12 +145,16 @@ impl Patch {
             pushback_scope,
             max_pause,
             min_concurrent,
+            counts,
+            also,
         } = self;
         let has_pushback = on_pushback.is_some()
             || pushback_scope.is_some()
             || max_pause.is_some()
             || min_concurrent.is_some();
         match () {
+            () if also.is_some() => Version::LINKS,
+            () if counts.is_some() || self.count_only_for_rates().is_some() => Version::COSTS,
             () if max_rate.is_some() || rate_margin.is_some() => Version::RATES,
             () if has_pushback => Version::PUSHBACK,
             () if fairness.is_some() => Version::FAIRNESS,
@@ -172,6 +194,8 @@ impl Settings {
             mode,
             on_pushback,
             max_rate,
+            counts,
+            also,
             rate_margin: _,
             max_concurrent: _,
             lease_ttl: _,
@@ -186,6 +210,8 @@ impl Settings {
         } = self;
         let requirements = [
             (max_rate.is_some(), Capabilities::RATES, "max_rate"),
+            (*counts == Counts::Cost, Capabilities::COSTS, "counts: cost"),
+            (!also.is_empty(), Capabilities::LINKS, "also"),
             (*on_outage == OnOutage::Hold, Capabilities::HOLD, "on_outage: hold"),
             (*mode == Mode::Observe, Capabilities::OBSERVE, "mode: observe"),
             (*on_pushback != OnPushback::Ignore, Capabilities::PUSHBACK, "on_pushback"),
@@ -214,6 +240,16 @@ impl Settings {
 
     pub fn key_cap(&self, key: &str) -> u32 {
         self.key_overrides.get(key).copied().or(self.per_key_max).unwrap_or(UNCAPPED)
+    }
+
+    /// The most that one call can ever be granted. Other classes keep what they reserve and do not lend.
+    pub fn max_cost(&self, class: &str, key: &str) -> u32 {
+        let (cap, others) = (u64::from(self.cap()), self.classes.iter().filter(|(name, _)| *name != class));
+        // Reservations shrink with a cap that has been lowered under them.
+        let scaled = |permits: u32| u64::from(permits) * cap / self.total_reserved().max(cap).max(1);
+        let kept: u64 = others.map(|(_, class)| scaled(class.reserved.saturating_sub(class.lendable))).sum();
+        let of_key = if key.is_empty() { UNCAPPED } else { self.key_cap(key) };
+        (cap.saturating_sub(kept) as u32).min(self.class_cap(class)).min(of_key)
     }
 
     pub fn total_reserved(&self) -> u64 {

@@ -3,9 +3,9 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use fleetcap_proto::{
-    Rate, SlotName, internal as pb,
+    LimitName, Rate, SlotName, internal as pb,
     timing::DEFAULT_MAX_PAUSE,
-    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
+    words::{Counts, Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 use prost::Message;
 
@@ -33,6 +33,8 @@ impl From<Patch> for pb::SetLimit {
             pushback_scope,
             max_pause,
             min_concurrent,
+            counts,
+            also,
         } = patch;
         Self {
             max_concurrent,
@@ -50,6 +52,8 @@ impl From<Patch> for pb::SetLimit {
             pause_by_key: pushback_scope.map(|it| it == PushbackScope::Key),
             max_pause_ms: max_pause.map(millis),
             min_concurrent,
+            counts_cost: counts.map(|it| it == Counts::Cost),
+            also: also.map(|names| pb::Links { names: store_links(names) }),
             name: String::new(),
             if_version: None,
             revert_after_ms: None,
@@ -75,6 +79,8 @@ impl From<pb::SetLimit> for Patch {
             pause_by_key,
             max_pause_ms,
             min_concurrent,
+            counts_cost,
+            also,
             name: _,
             if_version: _,
             revert_after_ms: _,
@@ -94,6 +100,8 @@ impl From<pb::SetLimit> for Patch {
             on_pushback: reaction.map(on_pushback),
             pushback_scope: pause_by_key.map(pushback_scope),
             max_pause: max_pause_ms.map(duration),
+            counts: counts_cost.map(counts),
+            also: also.map(|links| load_links(links.names)),
             min_concurrent,
         }
     }
@@ -118,12 +126,15 @@ impl From<&Limit> for pb::LimitRecord {
             pushback_scope,
             max_pause,
             min_concurrent,
+            counts,
+            also,
         } = settings;
         let Loosest {
             cap: promised,
             on_outage: loosest_on_outage,
             mode: loosest_mode,
             has_higher_class_or_key_cap,
+            lacks_links_for,
         } = *loosest;
         Self {
             max_concurrent,
@@ -150,6 +161,9 @@ impl From<&Limit> for pb::LimitRecord {
             promised_hold: loosest_on_outage == OnOutage::Hold,
             promised_observe: loosest_mode == Mode::Observe,
             promised_looser_parts: has_higher_class_or_key_cap,
+            counts_cost: counts == Counts::Cost,
+            also: store_links(also),
+            promised_unlinked_ms: lacks_links_for.map(millis),
         }
     }
 }
@@ -181,6 +195,9 @@ impl From<pb::LimitRecord> for Limit {
             promised_hold,
             promised_observe,
             promised_looser_parts,
+            counts_cost,
+            also,
+            promised_unlinked_ms,
         } = stored;
         let settings = Settings {
             max_concurrent,
@@ -198,12 +215,15 @@ impl From<pb::LimitRecord> for Limit {
             pushback_scope: pushback_scope(pause_by_key),
             max_pause: max_pause_ms.map_or(DEFAULT_MAX_PAUSE, duration),
             min_concurrent: min_concurrent.unwrap_or(1),
+            counts: counts(counts_cost),
+            also: load_links(also),
         };
         let loosest = Loosest {
             cap: promised,
             on_outage: on_outage(promised_hold),
             mode: mode(promised_observe),
             has_higher_class_or_key_cap: promised_looser_parts,
+            lacks_links_for: promised_unlinked_ms.map(duration),
         };
         let definition = Definition { settings, temporary: temporary.map(Into::into) };
         let earlier = earlier.map(|earlier| Settings::default().with(earlier.into()).into());
@@ -262,6 +282,18 @@ fn load_spent(pb::SpentRecords { batches }: pb::SpentRecords) -> Arc<[Spent]> {
         left: duration(left_ms),
     };
     batches.into_iter().map(load).collect()
+}
+
+fn store_links(names: BTreeSet<LimitName>) -> Vec<String> {
+    names.iter().map(LimitName::to_string).collect()
+}
+
+fn load_links(names: Vec<String>) -> BTreeSet<LimitName> {
+    names.iter().map(|name| LimitName::unchecked(name)).collect()
+}
+
+fn counts(cost: bool) -> Counts {
+    if cost { Counts::Cost } else { Counts::Calls }
 }
 
 fn on_outage(hold: bool) -> OnOutage {
