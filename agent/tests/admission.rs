@@ -9,7 +9,7 @@ use fleetcap_agent::{
 use fleetcap_proto::{Moment, SlotName};
 
 const BORROWER: Waits =
-    Waits { borrow_wait: Some(Duration::from_nanos(50)), queue_limit: 0, max_wait: Duration::ZERO };
+    Waits { borrow_wait: Some(Duration::from_nanos(50)), queue_limit: 0, max_wait: Duration::ZERO, cost: 1 };
 const QUEUER: Waits = Waits { queue_limit: 1, max_wait: Duration::from_nanos(500), ..BORROWER };
 
 fn starting() -> Arc<Pool> {
@@ -32,7 +32,7 @@ fn waits_until(admission: &mut Admission<&Source>, now: u64) -> u64 {
 fn outcome(admission: &mut Admission<&Source>, now: u64) -> Result<Tickets, Refusal> {
     match admission.poll(Moment(now), Waker::noop()) {
         Step::Admitted(tickets) => Ok(tickets),
-        Step::Refused(refusal) => Err(refusal),
+        Step::Refused(refused) => Err(refused.refusal),
         Step::WaitUntil(until) => panic!("it waits until {until:?}"),
     }
 }

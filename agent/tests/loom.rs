@@ -35,7 +35,7 @@ use sync::AtomicBool;
 
 const NOW: Moment = Moment(1);
 const BORROWER: Waits =
-    Waits { borrow_wait: Some(Duration::from_nanos(50)), queue_limit: 0, max_wait: Duration::ZERO };
+    Waits { borrow_wait: Some(Duration::from_nanos(50)), queue_limit: 0, max_wait: Duration::ZERO, cost: 1 };
 
 fn leased(permits: u32) -> Arc<Pool> {
     let pool = PoolGroup::new("limit", |_| true).pool(&SlotName::default());
@@ -53,7 +53,7 @@ fn in_thread<T: 'static>(pool: &Arc<Pool>, work: impl FnOnce(&Pool) -> T + 'stat
 fn a_permit_is_either_acquired_or_returned_and_never_both() {
     loom::model(|| {
         let pool = leased(2);
-        let callers = [(); 2].map(|()| in_thread(&pool, |pool| pool.try_acquire(&NOW).is_ok()));
+        let callers = [(); 2].map(|()| in_thread(&pool, |pool| pool.try_begin(&NOW).is_some()));
         pool.semaphore.withdraw_idle(1, 0);
         let returned = 2 - pool.semaphore.spoken_for();
         let acquired: u32 = callers.into_iter().map(|caller| u32::from(caller.join().unwrap())).sum();
@@ -65,7 +65,7 @@ fn a_permit_is_either_acquired_or_returned_and_never_both() {
 fn a_drained_permit_is_returned_at_once_or_its_release_notifies_the_protocol() {
     loom::model(|| {
         let pool = leased(1);
-        let ticket = pool.try_acquire(&NOW).unwrap();
+        let ticket = pool.try_begin(&NOW).unwrap();
         let caller = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
         pool.semaphore.withdraw(1);
         let returned_at_once = pool.semaphore.spoken_for() == 0;
@@ -79,7 +79,7 @@ fn a_drained_permit_is_returned_at_once_or_its_release_notifies_the_protocol() {
 fn a_permit_that_may_not_be_reused_goes_to_a_waiter_or_back_and_the_protocol_hears_of_either() {
     loom::model(|| {
         let pool = leased(1);
-        let (ticket, waiter) = (pool.try_acquire(&NOW).unwrap(), pool.wait(NOW, BORROWER).unwrap());
+        let (ticket, waiter) = (pool.try_begin(&NOW).unwrap(), pool.wait(NOW, BORROWER).unwrap());
         pool.take_notification();
         let caller = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
         pool.semaphore.allow_at_most(0);
@@ -97,7 +97,7 @@ fn a_borrower_that_gets_a_place_in_the_queue_as_it_is_refused_is_either_queued_o
         let (pool, queuer) = (leased(0), Waits { queue_limit: 1, max_wait: Duration::MAX, ..BORROWER });
         let [first, second] = [(); 2].map(|()| pool.wait(NOW, queuer).unwrap());
         let canceller = in_thread(&pool, move |pool| pool.leave(first));
-        pool.refuse_borrowers(1, Moment::ZERO);
+        pool.refuse_borrowers(1, 0, Moment::ZERO);
         canceller.join().unwrap();
         let waits = matches!(pool.poll(second, NOW, Waker::noop()), Turn::Waiting(it) if it.place.queued);
         let waiting = pool.semaphore.waiting();
@@ -128,7 +128,7 @@ fn a_caller_that_starts_waiting_during_a_release_is_served_or_woken() {
     }
     loom::model(|| {
         let pool = leased(1);
-        let ticket = pool.try_acquire(&NOW).unwrap();
+        let ticket = pool.try_begin(&NOW).unwrap();
         let releaser = in_thread(&pool, move |pool| pool.release(ticket, &NOW));
         let woken = Arc::new(Woken(AtomicBool::new(false)));
         let place = pool.wait(NOW, BORROWER).unwrap();
@@ -143,10 +143,10 @@ fn a_caller_that_starts_waiting_during_a_release_is_served_or_woken() {
 fn a_call_admitted_as_its_lease_ends_is_lost() {
     loom::model(|| {
         let pool = leased(1);
-        let caller = in_thread(&pool, |pool| pool.try_acquire(&NOW));
+        let caller = in_thread(&pool, |pool| pool.try_begin(&NOW));
         pool.semaphore.allow(0);
         pool.group.guard.loss.lose_calls();
-        assert!(caller.join().unwrap().ok().is_none_or(|ticket| pool.is_lost(ticket.call_id(), &NOW)));
+        assert!(caller.join().unwrap().is_none_or(|ticket| pool.is_lost(ticket.call_id(), &NOW)));
     });
 }
 
@@ -179,7 +179,7 @@ fn an_observed_call_that_ends_as_its_shadow_gets_a_permit_leaks_nothing() {
 fn a_call_that_crosses_the_end_of_an_era_is_never_taken_for_a_leak() {
     loom::model(|| {
         let pool = leased(1);
-        let caller = in_thread(&pool, |pool| pool.release(pool.try_acquire(&NOW).unwrap(), &NOW));
+        let caller = in_thread(&pool, |pool| pool.release(pool.try_begin(&NOW).unwrap(), &NOW));
         let reported = pool.semaphore.count_long_holds();
         caller.join().unwrap();
         assert_eq!([reported, pool.semaphore.count_long_holds(), pool.semaphore.count_long_holds()], [0; 3]);
@@ -190,7 +190,7 @@ fn a_call_that_crosses_the_end_of_an_era_is_never_taken_for_a_leak() {
 fn a_call_that_ends_while_the_running_ones_are_marked_is_not_left_marked() {
     loom::model(|| {
         let pool = leased(2);
-        let (ending, lasting) = (pool.try_acquire(&NOW).unwrap(), pool.try_acquire(&NOW).unwrap());
+        let (ending, lasting) = (pool.try_begin(&NOW).unwrap(), pool.try_begin(&NOW).unwrap());
         let caller = in_thread(&pool, |pool| pool.release(ending, &NOW));
         pool.semaphore.mark_calls();
         caller.join().unwrap();
@@ -219,14 +219,14 @@ fn no_call_begins_once_another_thread_has_heard_of_a_pause_and_a_queued_one_wait
         let (pool, queuer) = (leased(1), Waits { queue_limit: 1, max_wait: Duration::MAX, ..BORROWER });
         pool.group.pauses.configure(NOW, Duration::MAX, false);
         let (ticket, other) =
-            (pool.try_acquire(&NOW).unwrap(), pool.group.pool(&SlotName::unchecked("", "key")));
+            (pool.try_begin(&NOW).unwrap(), pool.group.pool(&SlotName::unchecked("", "key")));
         let waiter = pool.wait(NOW, queuer).unwrap();
         // Its look at the pauses must not be remembered past one that begins meanwhile.
         let caller = in_thread(&pool, move |pool| (pool.release(ticket, &NOW), pool.paused_until(NOW)));
         other.record(NOW, NOW, Mishap::PushedBack(Duration::from_secs(1)));
         caller.join().unwrap();
         assert!(matches!(pool.poll(waiter, NOW, Waker::noop()), Turn::Waiting(it) if it.place.queued));
-        assert!(pool.try_acquire(&NOW).is_err() && pool.semaphore.spoken_for() == 0);
+        assert!(pool.try_begin(&NOW).is_none() && pool.semaphore.spoken_for() == 0);
     });
 }
 

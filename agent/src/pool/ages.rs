@@ -1,4 +1,4 @@
-//! Counts the calls that have run since some moment, with no record of each and no extra write on the hot path.
+//! Counts the permits that have been held since some moment, with no record of each and no extra write on the hot path.
 //!
 //! Time is cut into eras. Only a call that outlives the era in which it began is counted when it ends, so those
 //! that have not ended can be told by subtraction.
@@ -31,9 +31,9 @@ impl Ages {
     }
 
     #[inline]
-    pub fn note_end(&self, began_in: u32, ended_in: u32) {
+    pub fn note_end(&self, began_in: u32, ended_in: u32, permits: u32) {
         if began_in != ended_in {
-            self.leave_cohorts(began_in, ended_in);
+            self.leave_cohorts(began_in, ended_in, permits);
         }
     }
 
@@ -61,10 +61,10 @@ impl Ages {
     }
 
     #[cold]
-    fn leave_cohorts(&self, began_in: u32, ended_in: u32) {
+    fn leave_cohorts(&self, began_in: u32, ended_in: u32, permits: u32) {
         // In this order, a call that ends while one is copied to the other is never taken off twice.
         for cohort in [&self.reported, &self.recent, &self.marked] {
-            cohort.add(u32::MAX, |era| began_in < era && era <= ended_in);
+            cohort.add(permits.wrapping_neg(), |era| began_in < era && era <= ended_in);
         }
     }
 }

@@ -9,12 +9,13 @@ use std::{
     time::Duration,
 };
 
+use arc_swap::ArcSwapOption;
 use fleetcap_proto::{Moment, SlotName, Window, call_lengths, timing::DEFAULT_BORROW_WAIT};
 use parking_lot::Mutex;
 
 use super::{
-    LeaseGuard, LeaseStatus, ObserveSwitch, OutageCap, Pauses, Pool, Refusal, Signals, Totals,
-    ticket::MIN_ANSWER_WAIT,
+    CostTerms, LeaseGuard, LeaseStatus, Links, LocalCap, ObserveSwitch, OutageCap, Pauses, Pool, Refusal,
+    Signals, Totals, ticket::MIN_ANSWER_WAIT,
 };
 
 const MAX_RETIRED_CLASSES: usize = 256;
@@ -26,8 +27,10 @@ pub struct PoolGroup {
     pub outage: OutageCap,
     pub pauses: Pauses,
     pub signals: Signals,
-    /// The most calls that the pod makes at once, if it has such a cap.
-    local_cap: OnceLock<u32>,
+    pub costs: CostTerms,
+    links: ArcSwapOption<Links>,
+    /// On the calls that the pod makes at once.
+    local_cap: OnceLock<Arc<LocalCap>>,
     answer_wait_ms: AtomicU32,
     /// How many calls were timed, by bucket.
     call_lengths: Box<[AtomicU32]>,
@@ -53,6 +56,8 @@ impl PoolGroup {
             outage: OutageCap::new(),
             pauses: Pauses::new(),
             signals: Signals::new(),
+            costs: CostTerms::new(),
+            links: ArcSwapOption::empty(),
             local_cap: OnceLock::new(),
             answer_wait_ms: AtomicU32::new(0),
             call_lengths: (0..call_lengths::BUCKETS).map(|_| AtomicU32::new(0)).collect(),
@@ -66,6 +71,7 @@ impl PoolGroup {
         let mut registry = self.registry.lock();
         registry.pools.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let pool = Pool::new(self.clone(), name.clone());
+            pool.semaphore.set_wide(self.links.load().is_some());
             registry.pools.insert(name.clone(), Arc::downgrade(&pool));
             pool
         })
@@ -98,14 +104,49 @@ impl PoolGroup {
         self.outage.set_void(window.is_some());
     }
 
-    /// The most permits that the pod can use. A cap on its calls at once says nothing of that on a rate.
+    /// `None` unless the limit counts cost or has links.
+    pub fn links(&self) -> Option<Arc<Links>> {
+        self.links.load_full()
+    }
+
+    pub fn linked_groups(&self) -> Vec<Arc<Self>> {
+        self.links.load().iter().flat_map(|links| links.groups()).cloned().collect()
+    }
+
+    pub fn has_links(&self, links: Option<&Arc<Links>>) -> bool {
+        self.links.load().as_ref().map(Arc::as_ptr) == links.map(Arc::as_ptr)
+    }
+
+    /// Callers that wait start again. With any, the hot path admits no more calls.
+    pub fn set_links(&self, links: Option<Arc<Links>>) {
+        let is_wide = links.is_some();
+        let before = self.links.swap(links);
+        for pool in self.pools() {
+            pool.semaphore.set_wide(is_wide);
+            pool.chain.store(None);
+        }
+        before.iter().flat_map(|links| links.groups()).for_each(|group| group.wake_callers());
+        self.wake_callers();
+    }
+
+    /// For each new version of the limit's settings.
+    pub fn set_max_cost(&self, max_cost: Option<u32>) {
+        self.costs.set(max_cost);
+    }
+
+    /// The most permits that the pod can use. A cap on its calls at once says nothing of that on a rate, or of costs.
     pub fn most_usable(&self) -> Option<u32> {
-        self.local_cap.get().copied().filter(|_| !self.guard.is_rate())
+        let counts_running_calls = !self.guard.is_rate() && !self.costs.are_counted();
+        self.local_cap.get().filter(|_| counts_running_calls).map(|cap| cap.semaphore.allowed())
+    }
+
+    pub fn local_cap(&self) -> Option<&Arc<LocalCap>> {
+        self.local_cap.get()
     }
 
     /// Only the first call has an effect.
     pub fn set_local_cap(&self, calls: u32) {
-        self.local_cap.get_or_init(|| calls);
+        self.local_cap.get_or_init(|| Arc::new(LocalCap::new(calls)));
     }
 
     /// How long the leader usually takes to answer, with a margin. Zero if no claim would be answered.
@@ -152,7 +193,8 @@ impl PoolGroup {
         let is_valid = now < self.guard.valid_until();
         let of_pool = |pool: &Arc<Pool>| {
             let in_flight = pool.semaphore.in_flight().saturating_sub(pool.spending.uncounted());
-            u64::from(in_flight.saturating_sub(if is_valid { pool.permits() } else { 0 }))
+            let beyond = in_flight.saturating_sub(if is_valid { pool.permits() } else { 0 });
+            u64::from(beyond.div_ceil(pool.costs.usual()).min(pool.semaphore.calls()))
         };
         self.pools().iter().map(of_pool).sum()
     }
@@ -175,6 +217,12 @@ impl PoolGroup {
             let class = if has_room { pool.name.class.clone() } else { Arc::default() };
             add_counts(registry.retired.entry(class).or_default(), pool);
         }
+    }
+
+    fn wake_callers(&self) {
+        self.guard.wake();
+        self.pools().iter().for_each(|pool| pool.semaphore.wake_all());
+        self.local_cap().inspect(|cap| cap.semaphore.wake_all());
     }
 
     fn refuse_waiters(&self, refusal: Refusal) {

@@ -81,6 +81,11 @@ impl LeaseGuard {
         self.status_changed.clone().notified_owned()
     }
 
+    /// Completes those although it has not changed.
+    pub(super) fn wake(&self) {
+        self.status_changed.notify_waiters();
+    }
+
     pub fn valid_until(&self) -> Moment {
         Moment(self.valid_until.load(Acquire))
     }

@@ -85,7 +85,7 @@ impl Permits for LocalCap {
         let generation = self.loss.generation();
         let check =
             |queued: bool| self.check().and(queued.then_some(now + waits.max_wait).ok_or(Refusal::Full));
-        let (place, _) = self.semaphore.join(now, Kind::Caller, waits.queue_limit, check)?;
+        let (place, _) = self.semaphore.join(now, Kind::Caller, 1, waits.queue_limit, check)?;
         Ok(Waiter::new(place, now, waits, generation))
     }
 
@@ -94,12 +94,12 @@ impl Permits for LocalCap {
         match (self.semaphore.poll(&mut waiter.place, waker), self.check().err().or_else(lost)) {
             (None, _) => Turn::Waiting(waiter),
             (Some(Err(refusal)), _) => Turn::Refused(refusal),
-            (Some(Ok(held)), Some(refusal)) => {
-                self.semaphore.release(held);
+            (Some(Ok(taken)), Some(refusal)) => {
+                self.semaphore.release_all(taken);
                 Turn::Refused(refusal)
             }
-            (Some(Ok(held)), None) => Turn::Served(Ticket {
-                basis: Basis::Permit(held),
+            (Some(Ok(taken)), None) => Turn::Served(Ticket {
+                basis: taken.into(),
                 generation: waiter.generation,
                 start: self.stats.note_slow_admission(now),
             }),
@@ -109,7 +109,7 @@ impl Permits for LocalCap {
     fn ask_once_more(&self, _: &mut Waiter, _: Moment) {}
 
     fn leave(&self, waiter: Waiter) {
-        self.semaphore.leave(waiter.place).map(|held| self.semaphore.release(held));
+        self.semaphore.leave(waiter.place).map(|taken| self.semaphore.release_all(taken));
     }
 
     fn give_back(&self, ticket: Ticket) {

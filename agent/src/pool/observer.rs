@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::atomic::Ordering::*};
 
 use fleetcap_proto::Moment;
 
-use super::{Refusal, Semaphore, queue::Place, semaphore::Held};
+use super::{Refusal, Semaphore, Taken, queue::Place};
 use crate::sync::{AtomicU32, AtomicU64, Mutex};
 
 const ON: u64 = 1 << 63;
@@ -70,13 +70,18 @@ impl Observer {
     pub fn begin_call(&self, shadow: Option<&Shadow>) {
         self.calls.fetch_add(1, Relaxed);
         match shadow {
-            Some(shadow) => _ = self.deadlines.lock().insert((shadow.until, shadow.place.number)),
+            Some(shadow) => self.watch(shadow),
             None => _ = self.refused_at_once.fetch_add(1, Relaxed),
         }
     }
 
-    /// Gives the permit that its shadow had got, which must then be released.
-    pub fn end_call(&self, shadow: Option<Shadow>, semaphore: &Semaphore) -> Option<Held> {
+    /// Has it leave the line when its time is up.
+    pub fn watch(&self, shadow: &Shadow) {
+        self.deadlines.lock().insert((shadow.until, shadow.place.number));
+    }
+
+    /// Gives the permits that its shadow had got, which must then be released.
+    pub fn end_call(&self, shadow: Option<Shadow>, semaphore: &Semaphore) -> Option<Taken> {
         self.calls.fetch_sub(1, Relaxed);
         let Shadow { place, until } = shadow?;
         self.deadlines.lock().remove(&(until, place.number));

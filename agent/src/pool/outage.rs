@@ -10,7 +10,7 @@ use std::{
 
 use fleetcap_proto::{Moment, SlotName};
 
-use super::{Basis, Generation, LeaseStatus, Pool, PoolGroup, Refusal, Ticket};
+use super::{Generation, LeaseStatus, Pool, PoolGroup, Refusal, Ticket};
 use crate::sync::{AtomicBool, Mutex};
 
 /// How often all pools are looked through for those that are in use.
@@ -92,7 +92,7 @@ impl PoolGroup {
         }
         if self.guard.check(now).is_err() {
             for pool in &pools {
-                pool.semaphore.refuse(Refusal::NoLease, |queue| queue.first_borrowers(u32::MAX));
+                pool.semaphore.refuse(Refusal::NoLease, |queue| queue.borrowers());
             }
         }
     }
@@ -100,7 +100,7 @@ impl PoolGroup {
     /// Tells the running calls that their lease is lost, except as many as the outage cap.
     pub fn lose_calls_beyond_outage_cap(&self) {
         let _counting = self.outage.in_use.lock();
-        let all_fit = in_flight(&self.pools()) <= self.outage.calls().into();
+        let all_fit = calls_in(&self.pools()) <= self.outage.calls().into();
         if self.outage.calls() == 0 || !all_fit || self.observing.running_calls() > 0 {
             self.guard.loss.lose_all_but(self.outage.calls());
         }
@@ -125,17 +125,17 @@ impl PoolGroup {
         let mut in_use = self.outage.in_use.lock();
         in_use.survey_if_due(now, self);
         in_use.pools.insert(pool.name.clone(), pool.this.clone());
-        (in_flight(&in_use.all(now, self)) + more <= self.outage.calls().into()).then(admit)
+        (calls_in(&in_use.all(now, self)) + more <= self.outage.calls().into()).then(admit)
     }
 }
 
 impl Pool {
-    pub(super) fn admit_in_outage(&self, now: Moment) -> Option<Ticket> {
-        let admit = || Some((self.group.guard.loss.generation(), self.semaphore.acquire_regardless()?));
-        let (generation, held) = self.in_outage(now, 1, admit)??;
+    pub(super) fn admit_in_outage(&self, now: Moment, permits: u32) -> Option<Ticket> {
+        let admit = || Some((self.group.guard.loss.generation(), self.semaphore.take_regardless(permits)?));
+        let (generation, taken) = self.in_outage(now, 1, admit)??;
         // A shutdown waits only for the pools that the protocol knows of.
         self.notify();
-        Some(Ticket { basis: Basis::Permit(held), generation, start: self.stats.start_slowly(now) })
+        Some(Ticket { basis: taken.into(), generation, start: self.stats.start_slowly(now) })
     }
 
     /// With an outage cap, callers stay queued while a lease is lost. This says that they all have the present one's
@@ -177,6 +177,6 @@ impl PoolsInUse {
     }
 }
 
-fn in_flight(pools: &[Arc<Pool>]) -> u64 {
-    pools.iter().map(|pool| u64::from(pool.semaphore.in_flight())).sum()
+fn calls_in(pools: &[Arc<Pool>]) -> u64 {
+    pools.iter().map(|pool| u64::from(pool.semaphore.calls())).sum()
 }

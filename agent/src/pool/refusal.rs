@@ -15,11 +15,13 @@ pub enum Refusal {
     NoAnswer,
     Paused,
     RateExceeded,
+    CostTooHigh,
+    InvalidCost,
 }
 
 impl Refusal {
     /// In the order of their discriminants, so that one can be kept in an atomic.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -33,5 +35,7 @@ impl Refusal {
         Self::NoAnswer,
         Self::Paused,
         Self::RateExceeded,
+        Self::CostTooHigh,
+        Self::InvalidCost,
     ];
 }

@@ -2,28 +2,32 @@
 //!
 //! Acquire is a compare-and-swap, and release is one subtraction. Neither takes a lock unless someone is waiting.
 
-use std::{num::NonZeroU64, sync::atomic::Ordering::*, task::Waker};
+use std::{sync::atomic::Ordering::*, task::Waker};
 
 use fleetcap_proto::Moment;
 
 use super::{
-    Refusal,
+    Held, Refusal, Taken,
     ages::Ages,
     queue::{Front, Kind, Place, Queue, ShadowCounts, Waiting},
-    word::{ODD_ERA, ONE_ADMISSION, ONE_CALL, WAITERS, Word},
+    word::{ODD_ERA, ONE_ADMISSION, ONE_PERMIT, WAITERS, Word},
 };
-use crate::sync::{AtomicU64, Mutex, MutexGuard};
+use crate::sync::{AtomicU32, AtomicU64, Mutex, MutexGuard};
 
 /// How often the admissions in the word are carried over, well before they can wrap.
 const CARRY: u64 = 1 << 16;
-/// Sets the numbers of the permits that were waited for apart from those that the word counts.
+/// These set the numbers of the permits that were waited for, or taken slowly, apart from those that the word counts.
 const WAITED: u32 = 1 << 31;
-const NEVER_ZERO: NonZeroU64 = NonZeroU64::new(1 << 62).unwrap();
+const SLOW: u32 = 1 << 29;
 
 pub struct Semaphore {
     word: OwnCacheLine<AtomicU64>,
     ages: Ages,
     admissions_carried: AtomicU64,
+    /// Those that the word does not count, apart from callers that waited.
+    slow_admissions: AtomicU64,
+    /// The permits in use beyond the first of each call.
+    further_permits: AtomicU32,
     /// The word's flag is set exactly while someone is in line.
     queue: Mutex<Queue>,
 }
@@ -32,32 +36,18 @@ pub struct Semaphore {
 #[repr(align(128))]
 struct OwnCacheLine<T>(T);
 
-/// One permit: its number in the high half, and its era below. Releasing it uses it up.
-#[derive(Debug)]
-#[must_use]
-pub struct Held(NonZeroU64);
-
-impl Held {
-    #[inline]
-    fn new(era: u32, number: u32) -> Self {
-        Self(NEVER_ZERO | (u64::from(number) << 32 | u64::from(era)))
-    }
-
-    #[inline]
-    fn era(&self) -> u32 {
-        self.0.get() as u32
-    }
-
-    /// Differs from those of the million permits before it.
-    pub(super) fn number(&self) -> u32 {
-        (self.0.get() >> 32) as u32
-    }
-}
-
 impl Semaphore {
     pub(super) fn new() -> Self {
         let (word, queue) = (OwnCacheLine(AtomicU64::new(0)), Mutex::new(Queue::default()));
-        Self { word, ages: Ages::new(), admissions_carried: AtomicU64::new(0), queue }
+        let (admissions_carried, slow_admissions) = (AtomicU64::new(0), AtomicU64::new(0));
+        Self {
+            word,
+            ages: Ages::new(),
+            admissions_carried,
+            slow_admissions,
+            further_permits: AtomicU32::new(0),
+            queue,
+        }
     }
 
     pub fn allow(&self, calls: u32) {
@@ -88,7 +78,7 @@ impl Semaphore {
 
     /// Forgets permits that are taken and will never be released. Says on how many it was admitting.
     pub fn remove_taken(&self, permits: u32) -> u32 {
-        let remove = |word| Some(Word(word).without_calls(permits).0);
+        let remove = |word| Some(Word(word).without_permits(permits).0);
         Word(self.word.0.fetch_update(AcqRel, Acquire, remove).unwrap_or_else(|word| word))
             .allowed()
             .min(permits)
@@ -108,6 +98,12 @@ impl Semaphore {
 
     pub fn in_flight(&self) -> u32 {
         self.load().in_flight()
+    }
+
+    /// How many calls have those permits. It is too high while one that has several is taking or releasing them.
+    pub fn calls(&self) -> u32 {
+        let in_flight = self.in_flight();
+        in_flight.saturating_sub(self.further_permits.load(Acquire)).max(in_flight.min(1))
     }
 
     pub fn idle(&self) -> u32 {
@@ -134,7 +130,7 @@ impl Semaphore {
         self.ages.mark(|| self.flip_era());
     }
 
-    /// How many of those are still running.
+    /// How many permits those still hold.
     pub fn marked_calls(&self) -> u32 {
         self.ages.marked()
     }
@@ -149,30 +145,20 @@ impl Semaphore {
         wakers.into_iter().for_each(Waker::wake);
     }
 
+    /// While it is wide, a call can take many permits, and [`Self::try_acquire`] fails.
+    pub(super) fn set_wide(&self, is_wide: bool) {
+        let carried = self.admissions_carried.load(Acquire);
+        let change =
+            |word| Some(if is_wide { Word(word).widened() } else { Word(word).narrowed(carried) }?.0);
+        if let (Ok(before), true) = (self.word.0.fetch_update(AcqRel, Acquire, change), is_wide) {
+            self.slow_admissions.fetch_add(Word(before).admissions() % CARRY, Release);
+        }
+    }
+
     /// Takes an idle permit, unless someone is waiting for it.
     #[inline]
     pub(super) fn try_acquire(&self) -> Option<Held> {
-        self.acquire_if(|word| word.idle() > 0)
-    }
-
-    /// Counts a call beyond what is allowed, unless someone is waiting.
-    pub(super) fn acquire_regardless(&self) -> Option<Held> {
-        self.acquire_if(|_| true)
-    }
-
-    /// Likewise, for the first in line. Wake whom it gives, and then call [`Self::serve_waiters`].
-    pub(super) fn serve_first_regardless(&self) -> Option<Waker> {
-        let mut queue = self.queue.lock();
-        let number = queue.first()?;
-        queue.decide(number, Ok(self.take_for_waiter(number, |_| true)?))
-    }
-
-    #[inline]
-    fn acquire_if(&self, has_room: impl Fn(Word) -> bool) -> Option<Held> {
-        let admit = |word| {
-            let admissible = has_room(Word(word)) && !Word(word).has_waiters();
-            admissible.then(|| word.wrapping_add(ONE_CALL + ONE_ADMISSION))
-        };
+        let admit = |word| Word(word).admits_plainly().then(|| word.wrapping_add(ONE_PERMIT + ONE_ADMISSION));
         let era = self.ages.era();
         let before = Word(self.word.0.fetch_update(AcqRel, Relaxed, admit).ok()?);
         if before.admissions() % CARRY == CARRY - 1 {
@@ -181,16 +167,50 @@ impl Semaphore {
         Some(Held::new(before.era(era), before.admissions() as u32))
     }
 
+    /// Takes all these permits or none, unless someone is waiting.
+    pub(super) fn take(&self, permits: u32) -> Option<Taken> {
+        self.take_if(
+            permits,
+            || self.next_slow_number(),
+            |word| !word.has_waiters() && word.idle() >= permits,
+        )
+    }
+
+    /// Counts a call beyond what is allowed, unless someone is waiting.
+    pub(super) fn take_regardless(&self, permits: u32) -> Option<Taken> {
+        self.take_if(permits, || self.next_slow_number(), |word| !word.has_waiters())
+    }
+
+    /// Likewise, for the first in line. Wake whom it gives, and then call [`Self::serve_waiters`].
+    pub(super) fn serve_first_regardless(&self) -> Option<Waker> {
+        let mut queue = self.queue.lock();
+        let (number, permits) = queue.first()?;
+        queue.decide(number, Ok(self.take_if(permits, || number as u32 | WAITED, |_| true)?))
+    }
+
     /// Returns the word as the release left it.
     #[inline]
     pub(crate) fn release(&self, held: Held) -> Word {
-        let era = self.ages.era();
-        let after = Word(self.word.0.fetch_sub(ONE_CALL, AcqRel) - ONE_CALL);
-        self.ages.note_end(held.era(), after.era(era));
-        if after.has_waiters() {
-            self.serve_waiters();
+        self.free(&held, 1)
+    }
+
+    pub(super) fn release_all(&self, taken: Taken) -> Word {
+        let permits = taken.permits;
+        self.free(&self.detach(taken), permits)
+    }
+
+    /// For a call that keeps at least one of its permits. The caller must take them off `taken` before it releases that.
+    pub(super) fn release_some(&self, taken: &Taken, permits: u32) -> Word {
+        self.further_permits.fetch_sub(permits, AcqRel);
+        self.free(&taken.first, permits)
+    }
+
+    /// Its permits stay in use, and no longer count as one call's.
+    pub(super) fn detach(&self, Taken { first, permits }: Taken) -> Held {
+        if permits > 1 {
+            self.further_permits.fetch_sub(permits - 1, AcqRel);
         }
-        after
+        first
     }
 
     /// `check` is told whether the queue has room, and says until when to wait. It runs under the lock, so whoever
@@ -199,12 +219,13 @@ impl Semaphore {
         &self,
         now: Moment,
         kind: Kind,
+        permits: u32,
         queue_limit: usize,
         check: impl FnOnce(bool) -> Result<Moment, Refusal>,
     ) -> Result<(Place, Moment), Refusal> {
         let mut queue = self.queue.lock();
         let until = check(queue.queued() < queue_limit)?;
-        let place = queue.push(now, until, kind, queue_limit);
+        let place = queue.push(now, until, kind, permits, queue_limit);
         // A release from now on sees the flag, and one before now left its permit for `serve` to find.
         self.word.0.fetch_or(WAITERS, AcqRel);
         self.serve(queue, Vec::new());
@@ -215,16 +236,16 @@ impl Semaphore {
         self.queue.lock().end_wait(place, answer_by);
     }
 
-    pub(super) fn poll(&self, place: &mut Place, waker: &Waker) -> Option<Result<Held, Refusal>> {
+    pub(super) fn poll(&self, place: &mut Place, waker: &Waker) -> Option<Result<Taken, Refusal>> {
         self.queue.lock().poll(place, waker)
     }
 
-    /// Gives the permit that had been set aside for the place, which must then be released.
-    pub(super) fn leave(&self, place: Place) -> Option<Held> {
+    /// Gives the permits that had been set aside for the place, which must then be released.
+    pub(super) fn leave(&self, place: Place) -> Option<Taken> {
         let mut queue = self.queue.lock();
-        let held = queue.leave(place);
+        let taken = queue.leave(place);
         self.serve(queue, Vec::new());
-        held
+        taken
     }
 
     /// `choose` gives the numbers of their places.
@@ -235,7 +256,7 @@ impl Semaphore {
         self.serve(queue, wakers);
     }
 
-    pub(super) fn take_unclaimed(&self) -> Vec<Held> {
+    pub(super) fn take_unclaimed(&self) -> Vec<Taken> {
         std::mem::take(&mut self.queue.lock().unclaimed)
     }
 
@@ -243,10 +264,10 @@ impl Semaphore {
         self.queue.lock().shadows
     }
 
-    /// How many permits [`Self::try_acquire`] has given.
+    /// How many calls have taken permits without waiting.
     pub(super) fn admissions(&self) -> u64 {
         let carried = self.admissions_carried.load(Acquire);
-        self.load().admissions_since(carried)
+        self.slow_admissions.load(Acquire) + self.load().admissions_since(carried)
     }
 
     #[cold]
@@ -256,10 +277,11 @@ impl Semaphore {
 
     /// Hands idle permits to the head of the line. Wakers run other people's code, so the lock is let go first.
     fn serve(&self, mut queue: MutexGuard<'_, Queue>, mut wakers: Vec<Waker>) {
-        while let Some(number) = queue.first()
-            && let Some(held) = self.take_for_waiter(number, |word| word.idle() > 0)
+        while let Some((number, permits)) = queue.first()
+            && let Some(taken) =
+                self.take_if(permits, || number as u32 | WAITED, |word| word.idle() >= permits)
         {
-            wakers.extend(queue.decide(number, Ok(held)));
+            wakers.extend(queue.decide(number, Ok(taken)));
         }
         wakers.extend(queue.fill());
         if queue.first().is_none() {
@@ -269,11 +291,34 @@ impl Semaphore {
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    fn take_for_waiter(&self, number: u64, has_room: impl Fn(Word) -> bool) -> Option<Held> {
+    fn take_if(
+        &self,
+        permits: u32,
+        number: impl FnOnce() -> u32,
+        has_room: impl Fn(Word) -> bool,
+    ) -> Option<Taken> {
         let era = self.ages.era();
-        let take = |word| has_room(Word(word)).then(|| word + ONE_CALL);
+        let take = |word| Some(Word(word).with_more_in_use(permits).filter(|_| has_room(Word(word)))?.0);
         let before = Word(self.word.0.fetch_update(AcqRel, Acquire, take).ok()?);
-        Some(Held::new(before.era(era), number as u32 | WAITED))
+        if permits > 1 {
+            self.further_permits.fetch_add(permits - 1, AcqRel);
+        }
+        Some(Taken { first: Held::new(before.era(era), number()), permits })
+    }
+
+    fn next_slow_number(&self) -> u32 {
+        (self.slow_admissions.fetch_add(1, Relaxed) as u32 % SLOW) | SLOW
+    }
+
+    #[inline]
+    fn free(&self, held: &Held, permits: u32) -> Word {
+        let era = self.ages.era();
+        let after = Word(self.word.0.fetch_sub(permits.into(), AcqRel) - u64::from(permits));
+        self.ages.note_end(held.era(), after.era(era), permits);
+        if after.has_waiters() {
+            self.serve_waiters();
+        }
+        after
     }
 
     fn flip_era(&self) -> u32 {

@@ -7,7 +7,7 @@ use std::{sync::atomic::Ordering::*, time::Duration};
 
 use fleetcap_proto::{Moment, Window};
 
-use super::{Basis, Generation, Held, LeaseStatus, Pool, Ticket};
+use super::{Basis, Generation, Held, LeaseStatus, Pool, Taken, Ticket, observer::Shadow, queue::Kind};
 use crate::{
     clock::Clock,
     sync::{AtomicU32, AtomicU64, Mutex},
@@ -25,8 +25,27 @@ pub struct Spending {
     word: AtomicU64,
     /// Those that have been counted, and have yet to cool.
     cooling: AtomicU32,
-    /// For each permit that must cool from the start: a time no later than when it was spent.
-    restarts: Mutex<Vec<Moment>>,
+    /// Calls that have a [`ChainTicket`](super::ChainTicket). The word counts the others.
+    running_in_chains: AtomicU32,
+    /// Rises whenever the pool's permits are gone with their lease.
+    lease: AtomicU32,
+    corrections: Mutex<Vec<Correction>>,
+}
+
+/// What a call has to say about permits that it has spent.
+pub struct Correction {
+    /// No later than when they were.
+    pub spent_at: Moment,
+    pub permits: u32,
+    pub kind: CorrectionKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum CorrectionKind {
+    /// They must cool from the start.
+    Restart,
+    /// They were not needed. They were taken under this value of [`Spending::lease`].
+    Refund(u32),
 }
 
 /// The permit of a call that may have yet to be sent.
@@ -34,6 +53,7 @@ pub struct Spending {
 pub struct SpentPermit {
     generation: Generation,
     at: Moment,
+    permits: u32,
     /// As it was then.
     window: Duration,
 }
@@ -44,10 +64,22 @@ pub struct TooLate;
 
 impl Spending {
     pub(super) fn new() -> Self {
-        Self { word: AtomicU64::new(0), cooling: AtomicU32::new(0), restarts: Mutex::new(Vec::new()) }
+        let [cooling, running_in_chains, lease] = [(); 3].map(|()| AtomicU32::new(0));
+        Self {
+            word: AtomicU64::new(0),
+            cooling,
+            running_in_chains,
+            lease,
+            corrections: Mutex::new(Vec::new()),
+        }
     }
 
     pub fn running(&self) -> u32 {
+        self.running_plainly() + self.running_in_chains.load(Acquire)
+    }
+
+    /// Those that began while the limit had no links.
+    pub fn running_plainly(&self) -> u32 {
         self.word.load(Acquire) as u32
     }
 
@@ -67,8 +99,16 @@ impl Spending {
         uncounted_in(self.word.fetch_update(AcqRel, Acquire, take).unwrap_or_else(|word| word))
     }
 
-    pub fn take_restarts(&self) -> Vec<Moment> {
-        std::mem::take(&mut self.restarts.lock())
+    pub fn take_corrections(&self) -> Vec<Correction> {
+        std::mem::take(&mut self.corrections.lock())
+    }
+
+    pub fn lease(&self) -> u32 {
+        self.lease.load(Acquire)
+    }
+
+    pub fn end_lease(&self) {
+        self.lease.fetch_add(1, AcqRel);
     }
 
     pub fn cooling(&self) -> u32 {
@@ -90,16 +130,42 @@ impl Pool {
     pub(crate) fn begin(&self, ticket: Ticket) -> Ticket {
         match ticket.basis {
             Basis::Permit(held) if self.group.guard.is_rate() => {
-                self.spend(held, ONE_RUNNING);
+                self.spend(held, 1, ONE_RUNNING);
                 Ticket { basis: Basis::Spent, ..ticket }
             }
             _ => ticket,
         }
     }
 
-    /// Under `observe`: spends the permits that have come for calls that ran without waiting for them.
-    pub fn spend_for_shadows(&self) {
-        self.semaphore.take_unclaimed().into_iter().for_each(|held| self.spend(held, 0));
+    /// Likewise, for a part of a chain. Gives its basis from now on.
+    pub(super) fn spend_in_chain(&self, basis: Basis) -> Basis {
+        let taken = match basis {
+            Basis::Permit(first) => Taken { first, permits: 1 },
+            Basis::Permits(taken) => *taken,
+            other => return other,
+        };
+        self.spending.running_in_chains.fetch_add(1, AcqRel);
+        self.spend_all(taken);
+        Basis::Spent
+    }
+
+    /// Spends the permits that have come for debts, and for calls that `observe` let run without waiting for them.
+    pub fn spend_unclaimed(&self) {
+        self.semaphore.take_unclaimed().into_iter().for_each(|taken| self.spend_all(taken));
+    }
+
+    pub(super) fn refund(&self, lease: u32, spent_at: Moment, permits: u32) {
+        self.correct(Correction { spent_at, permits, kind: CorrectionKind::Refund(lease) });
+    }
+
+    /// On a rate, spends so many more permits ahead of the pool's later calls, if they come within a window.
+    pub(super) fn charge(&self, now: Moment, permits: u32) {
+        let (Some(window), Some(most)) = (self.group.guard.window(), self.max_cost()) else { return };
+        let check = |_| self.group.guard.check(now).map(|()| now + window.cooling());
+        if let Ok((place, until)) = self.semaphore.join(now, Kind::Debt, permits.min(most), 0, check) {
+            self.observer.watch(&Shadow { place, until });
+            self.notify();
+        }
     }
 
     /// Call it just before a call is sent, or sent again. The permit then cools from now.
@@ -113,30 +179,57 @@ impl Pool {
         if !is_leased || now.since(earliest) >= window.length.min(permit.window) {
             return if self.group.observing.is_on() { Ok(()) } else { Err(TooLate) };
         }
-        self.spending.restarts.lock().push(earliest);
+        self.correct(Correction {
+            spent_at: earliest,
+            permits: permit.permits,
+            kind: CorrectionKind::Restart,
+        });
         permit.at = now;
-        self.notify();
         Ok(())
     }
 
     /// `None` unless the ticket's permit is spent.
-    pub(crate) fn spent_permit(&self, ticket: &Ticket) -> Option<SpentPermit> {
+    pub(crate) fn spent_permit(&self, ticket: &Ticket, cost: u32) -> Option<SpentPermit> {
         let window = matches!(ticket.basis, Basis::Spent).then(|| self.group.guard.window())??;
-        Some(SpentPermit { generation: ticket.generation, at: ticket.began(), window: window.length })
+        let permits = self.group.costs.permits_for(cost);
+        Some(SpentPermit {
+            generation: ticket.generation,
+            at: ticket.began(),
+            permits,
+            window: window.length,
+        })
     }
 
     #[inline]
     pub(super) fn end_spent(&self) {
-        let was_last = self.spending.word.fetch_sub(ONE_RUNNING, AcqRel) as u32 == 1;
+        self.note_spent_ended(self.spending.word.fetch_sub(ONE_RUNNING, AcqRel) as u32);
+    }
+
+    pub(super) fn end_spent_in_chain(&self) {
+        self.note_spent_ended(self.spending.running_in_chains.fetch_sub(1, AcqRel));
+    }
+
+    #[inline]
+    fn note_spent_ended(&self, running_before: u32) {
         // A lease is closed only once its calls have ended.
-        if was_last && self.group.guard.status() != LeaseStatus::Leased {
+        if running_before == 1 && self.group.guard.status() != LeaseStatus::Leased {
             self.notify();
         }
     }
 
+    fn correct(&self, correction: Correction) {
+        self.spending.corrections.lock().push(correction);
+        self.notify();
+    }
+
+    fn spend_all(&self, taken: Taken) {
+        let permits = taken.permits;
+        self.spend(self.semaphore.detach(taken), permits, 0);
+    }
+
     #[inline]
-    fn spend(&self, _used_up: Held, running: u64) {
-        if self.spending.word.fetch_add(ONE_UNCOUNTED + running, AcqRel) & WATCHED == 0 {
+    fn spend(&self, _used_up: Held, permits: u32, running: u64) {
+        if self.spending.word.fetch_add(u64::from(permits) * ONE_UNCOUNTED + running, AcqRel) & WATCHED == 0 {
             self.notify();
         }
     }

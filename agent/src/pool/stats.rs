@@ -20,6 +20,8 @@ pub struct Stats {
     sample_slowly_at: AtomicU64,
     /// Those that the semaphore's word does not count.
     admitted_slowly: AtomicU64,
+    /// Those that took permits, and were not made after all.
+    given_back: AtomicU64,
     refused: AtomicU32,
     unanswered: AtomicU32,
     /// Pushed back, failed, timed out and abandoned.
@@ -61,7 +63,7 @@ pub struct Totals {
 
 impl Start {
     #[inline]
-    fn new(at: Moment, is_timed: bool) -> Self {
+    pub(super) fn new(at: Moment, is_timed: bool) -> Self {
         Self(at.0 & !1 | u64::from(is_timed))
     }
 
@@ -86,6 +88,10 @@ impl Stats {
     /// Likewise, for a call that is not on the hot path.
     pub fn start_slowly(&self, now: Moment) -> Start {
         Start::new(now, take_turn(&self.sample_slowly_at, now))
+    }
+
+    pub fn note_given_back(&self) {
+        self.given_back.fetch_add(1, Relaxed);
     }
 
     /// For a call that did not find an idle permit.
@@ -140,7 +146,8 @@ impl Stats {
     }
 
     pub fn admitted(&self, semaphore: &Semaphore) -> u64 {
-        semaphore.admissions() + self.admitted_slowly.load(Relaxed)
+        let given_back = self.given_back.load(Relaxed);
+        (semaphore.admissions() + self.admitted_slowly.load(Relaxed)).saturating_sub(given_back)
     }
 
     /// It is given the totals so far.
@@ -160,6 +167,7 @@ impl Stats {
                 unanswered: self.unanswered.swap(0, Relaxed),
                 signals: self.signals.swap(0, Relaxed),
                 waited_us: self.waited_micros.swap(0, Relaxed),
+                ..Calls::default()
             },
             timed_calls: self.timed_calls.swap(0, Relaxed),
             timed_total: Duration::from_nanos(self.timed_nanos.swap(0, Relaxed)),

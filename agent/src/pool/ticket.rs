@@ -4,7 +4,9 @@ use std::{task::Waker, time::Duration};
 
 use fleetcap_proto::{Moment, timing::DEFAULT_BORROW_WAIT};
 
-use super::{CallId, Generation, Refusal, observer::Shadow, queue::Place, semaphore::Held, stats::Start};
+use super::{
+    CallId, ChainTicket, Generation, Held, Refusal, Taken, observer::Shadow, queue::Place, stats::Start,
+};
 
 /// However near the leader is, an answer is given this long.
 pub(super) const MIN_ANSWER_WAIT: Duration = Duration::from_millis(50);
@@ -18,13 +20,18 @@ pub struct Ticket {
     pub(super) start: Start,
 }
 
+/// What is not one word is boxed, so that the hot path can keep it in registers.
 #[derive(Debug)]
 pub enum Basis {
     Permit(Held),
+    /// More than one.
+    Permits(Box<Taken>),
     /// Only `observe` let it through.
     Observed(Option<Box<Shadow>>),
     /// Its permit was a rate's, and comes back by itself.
     Spent,
+    /// Its limit counts cost or has links.
+    Chain(Box<ChainTicket>),
 }
 
 /// A caller in line. Polling it to its end, or leaving, uses it up.
@@ -45,13 +52,15 @@ pub enum Turn {
     Refused(Refusal),
 }
 
-/// How long a caller is willing to wait.
+/// How long a caller is willing to wait, and for how much.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Waits {
     /// `None` leaves it to the leader's round trip.
     pub borrow_wait: Option<Duration>,
     pub queue_limit: usize,
     pub max_wait: Duration,
+    /// Only a limit that counts cost takes notice, and 0 counts as 1.
+    pub cost: u32,
 }
 
 /// The slow path, which is the same for a leased pool and a local cap.
@@ -77,6 +86,12 @@ pub trait Permits {
     fn admit_without_permit(&self, now: Moment, waits: Waits) -> Option<Ticket>;
 }
 
+impl From<Taken> for Basis {
+    fn from(taken: Taken) -> Self {
+        if taken.permits == 1 { Self::Permit(taken.first) } else { Self::Permits(Box::new(taken)) }
+    }
+}
+
 impl Ticket {
     /// All that its release needs.
     #[inline]
@@ -97,9 +112,17 @@ impl Ticket {
         self.start.at()
     }
 
+    pub fn chain(&self) -> Option<&ChainTicket> {
+        if let Basis::Chain(chain) = &self.basis { Some(chain) } else { None }
+    }
+
     #[inline]
     pub fn call_id(&self) -> CallId {
-        let number = if let Basis::Permit(held) = &self.basis { Some(held.number()) } else { None };
+        let number = match &self.basis {
+            Basis::Permit(held) => Some(held.number()),
+            Basis::Permits(taken) => Some(taken.first.number()),
+            Basis::Observed(_) | Basis::Spent | Basis::Chain(_) => None,
+        };
         CallId { generation: self.generation, number, is_spent: matches!(self.basis, Basis::Spent) }
     }
 }
@@ -122,7 +145,7 @@ impl Waiter {
 impl Waits {
     /// For a call that only tries.
     pub const NONE: Self =
-        Self { borrow_wait: Some(Duration::ZERO), queue_limit: 0, max_wait: Duration::ZERO };
+        Self { borrow_wait: Some(Duration::ZERO), queue_limit: 0, max_wait: Duration::ZERO, cost: 1 };
 
     pub(super) fn longest(&self, queued: bool) -> Duration {
         if queued { self.max_wait } else { self.borrow_wait.unwrap_or(DEFAULT_BORROW_WAIT) }
