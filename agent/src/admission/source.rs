@@ -2,14 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use fleetcap_proto::{Moment, v1::Cap};
+use fleetcap_proto::Moment;
 
+use super::Tickets;
 use crate::{
     clock::Clock,
-    pool::{
-        Basis, CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, SpentPermit, Start,
-        Ticket, Waits,
-    },
+    pool::{Basis, CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, Start, Ticket},
 };
 
 #[derive(Clone)]
@@ -24,17 +22,6 @@ pub enum Source {
     Invalid(Refusal),
 }
 
-/// All that one call holds. [`Source::release`] uses it up.
-///
-/// Each field is whole words. A copy of narrower ones stalls the processor, for as long as all the rest of an acquire takes.
-#[derive(Debug)]
-#[must_use = "its permits are held until it is released"]
-pub struct Tickets {
-    permit: Ticket,
-    /// Not a whole ticket: the hot path copies this type, and is slower for each word of it.
-    local: Option<Held>,
-}
-
 impl Source {
     /// The usual case: an idle permit, and no second cap. A miss has no effect.
     #[inline(always)]
@@ -47,34 +34,13 @@ impl Source {
         Some(Tickets { permit: permit?, local: None })
     }
 
-    /// It never waits, but a miss asks the leader for a permit, so that a later try may succeed.
-    pub fn try_acquire(&self, now: Moment) -> Result<Tickets, Refusal> {
-        let local = self.local_cap().map(|cap| cap.take(now, Waits::NONE)).transpose();
-        let local = local.map_err(|refusal| self.explain(refusal, now))?;
-        let refusal = match (self.permits()?.take(now, Waits::NONE), self) {
-            (Ok(permit), _) => return Ok(self.begin(permit, local)),
-            (Err(Refusal::Full), Self::Leased { pool, .. }) => pool.note_miss(now),
-            (Err(refusal), _) => refusal,
-        };
-        self.give_back_local(local);
-        Err(match self.explain(refusal, now) {
-            Refusal::Full if self.room_at(now).is_some() => Refusal::RateExceeded,
-            refusal => refusal,
-        })
-    }
-
     /// When a rate should have room, if the leader has said that it is used up until then.
     pub fn room_at(&self, now: Moment) -> Option<Moment> {
         self.pool().map(|pool| pool.hints.room_at()).filter(|at| now < *at)
     }
 
-    /// `None` unless the call has spent a rate's permit.
-    pub fn spent_permit(&self, tickets: &Tickets) -> Option<SpentPermit> {
-        self.pool()?.spent_permit(&tickets.permit)
-    }
-
     /// The call has all that it needs, and begins now.
-    pub(super) fn begin(&self, permit: Ticket, local: Option<Ticket>) -> Tickets {
+    pub(super) fn begin(&self, (permit, local): (Ticket, Option<Ticket>)) -> Tickets {
         let permit = match self.pool() {
             Some(pool) => pool.begin(permit),
             None => permit,
@@ -82,9 +48,17 @@ impl Source {
         Tickets { permit, local: local.and_then(Ticket::into_held) }
     }
 
-    /// For a call that began then and did not end well. Its permit must still be held.
+    /// [`Tickets::record`], for a holder that does not have the tickets. The call began then, and must still hold them.
     pub fn record(&self, now: Moment, began: Moment, mishap: Mishap) {
-        self.pool().inspect(|pool| pool.record(now, began, mishap));
+        let Some(own) = self.pool() else { return };
+        match own.group.links() {
+            Some(links) => own
+                .chain(&links)
+                .pools
+                .iter()
+                .for_each(|pool| pool.as_ref().unwrap_or(own).record(now, began, mishap)),
+            None => own.record(now, began, mishap),
+        }
     }
 
     /// When calls may begin again, if the vendor has asked them to wait.
@@ -101,12 +75,6 @@ impl Source {
             _ => {}
         }
         refusal
-    }
-
-    /// Which cap a try met. Unless the leader has said that another is full, that is the permits that the pod has.
-    pub fn cap_met_by_try(&self, now: Moment) -> Cap {
-        let is_known = |pool: &&Arc<Pool>| pool.hints.is_quiet(now) || now < pool.hints.room_at();
-        self.pool().filter(is_known).map_or(Cap::Pod, |pool| pool.hints.cap_met())
     }
 
     /// Returns how long the call took, if it was timed.
@@ -165,12 +133,18 @@ impl Source {
         }
     }
 
+    /// The same, for each of the limit's links. It gives the name of the one that fails.
+    pub fn check_links(&self, now: Moment) -> Result<(), (Refusal, Arc<str>)> {
+        let mut groups = self.pool().into_iter().flat_map(|pool| pool.group.linked_groups());
+        groups.try_for_each(|group| group.guard.check(now).map_err(|refusal| (refusal, group.limit.clone())))
+    }
+
     /// Like [`Self::check`], but an outage cap will do in place of a lease.
     pub(super) fn check_may_call(&self, now: Moment) -> Result<(), Refusal> {
         if self.pool().is_some_and(|pool| pool.group.is_in_outage(now)) { Ok(()) } else { self.check(now) }
     }
 
-    pub fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
+    pub(super) fn is_lost(&self, call: CallId, clock: &impl Clock) -> bool {
         match self {
             Self::Leased { pool, .. } => pool.is_lost(call, clock),
             Self::Local(cap) => cap.loss.is_lost(0, call, clock),
@@ -178,7 +152,7 @@ impl Source {
         }
     }
 
-    pub fn loss(&self) -> Option<&LossSignal> {
+    pub(super) fn loss(&self) -> Option<&LossSignal> {
         match self {
             Self::Leased { pool, .. } => Some(&pool.group.guard.loss),
             Self::Local(cap) => Some(&cap.loss),
@@ -218,21 +192,5 @@ impl Source {
         {
             cap.give_back(ticket);
         }
-    }
-}
-
-impl Tickets {
-    #[inline]
-    pub fn is_timed(&self) -> bool {
-        self.permit.is_timed()
-    }
-
-    pub fn began(&self) -> Moment {
-        self.permit.began()
-    }
-
-    #[inline]
-    pub fn call_id(&self) -> CallId {
-        self.permit.call_id()
     }
 }
