@@ -17,7 +17,7 @@ use tonic::{Code, Status, Streaming};
 
 use crate::{
     clock::{Clock, SystemClock},
-    pool::{Pool, PoolGroup},
+    pool::{Groups, PodCaps, Pool, PoolGroup},
     protocol::{Action, Agent, Config},
 };
 
@@ -32,11 +32,11 @@ type Dialled = Result<(Stream, Hello), Failure>;
 pub struct Handle {
     /// Bounded by the number of limits that an agent may use.
     commands: mpsc::UnboundedSender<Command>,
-    notify: mpsc::Sender<Arc<Pool>>,
+    groups: Arc<Groups>,
 }
 
 enum Command {
-    AddLimit(LimitName, Arc<PoolGroup>),
+    AddLimit(LimitName),
     RemoveLimit(LimitName),
     ShutDown,
 }
@@ -76,17 +76,16 @@ enum Arrival {
 }
 
 impl Handle {
-    /// Makes a group, and has the link keep a lease for it.
-    pub fn add_limit(&self, limit: LimitName, outage_cap: u32) -> Arc<PoolGroup> {
-        let notify = self.notify.clone();
-        let group = PoolGroup::new(limit.as_str(), move |pool| notify.try_send(pool).is_ok());
-        group.outage.set_calls(outage_cap);
-        self.command(Command::AddLimit(limit, group.clone()));
+    /// Gives the limit's group, and has the link keep a lease for it.
+    pub fn add_limit(&self, limit: LimitName) -> Arc<PoolGroup> {
+        let group = self.groups.name(&limit);
+        self.command(Command::AddLimit(limit));
         group
     }
 
-    /// The group must have no calls, and get no more.
+    /// The application must make no more calls on its group.
     pub fn remove_limit(&self, limit: LimitName) {
+        self.groups.release(&limit);
         self.command(Command::RemoveLimit(limit));
     }
 
@@ -108,13 +107,16 @@ impl Link {
         pod: String,
         program: String,
         cancel_linger: Duration,
+        caps: PodCaps,
     ) -> (Self, Handle) {
         // Straight from the system: two processes with one id would take each other's leases.
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        let agent = Agent::new(SystemClock.now(), Config { pod, program, cancel_linger, seed: high ^ low });
         let (sender, commands) = mpsc::unbounded_channel();
         let (notify, notifications) = mpsc::channel(MAX_SLOTS_PER_AGENT);
-        let handle = Handle { commands: sender, notify };
+        let groups = Groups::new(caps, move |pool| notify.try_send(pool).is_ok());
+        let handle = Handle { commands: sender, groups: groups.clone() };
+        let agent =
+            Agent::new(SystemClock.now(), Config { pod, program, cancel_linger, groups, seed: high ^ low });
         // In an order of its own, so that a lost node's agents do not all go to the same other one.
         fastrand::Rng::with_seed(high).shuffle(&mut servers);
         let (servers, attempt) = (servers.into_iter().map(Resolver::new).collect(), usize::from(low as u16));
@@ -169,8 +171,8 @@ impl Link {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::AddLimit(limit, group) => self.agent.add_limit(SystemClock.now(), limit, group),
-            Command::RemoveLimit(limit) => self.agent.remove_limit(SystemClock.now(), &limit),
+            Command::AddLimit(limit) => self.agent.add_limit(SystemClock.now(), &limit),
+            Command::RemoveLimit(limit) => self.agent.remove_limit(SystemClock.now(), limit),
             Command::ShutDown => self.agent.shut_down(SystemClock.now()),
         }
     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use fleetcap_proto::{
     Dialect, Moment, SlotRef,
-    v1::{Advice, Grant, Recall, Return, Saturated, ToLeader},
+    bounds::MAX_BATCHES_PER_REPORT,
+    v1::{Advice, Grant, Recall, Return, Saturated, SpentPermits, ToLeader},
     whole_millis,
 };
 
@@ -76,13 +77,32 @@ impl PermitBalance {
         (self.told_in_use, self.told_first_due.map(|due| whole_millis(due.since(now))))
     }
 
+    /// What is cooling, in at most so many batches.
+    pub fn spent(&self, now: Moment, most: usize, pool: &Pool) -> Vec<SpentPermits> {
+        let batch = |(permits, left)| SpentPermits {
+            slot: self.slot_ref.slot.0,
+            permits,
+            left_ms: whole_millis(left),
+        };
+        self.cooling.schedule(now, most, pool).into_iter().map(batch).collect()
+    }
+
+    /// The leader needs it to say when a cost will fit. For a single permit, the first to cool is enough.
+    pub fn spent_to_report(&self, now: Moment, pool: &Pool) -> Vec<SpentPermits> {
+        if pool.group.costs.are_counted() {
+            self.spent(now, MAX_BATCHES_PER_REPORT, pool)
+        } else {
+            Vec::new()
+        }
+    }
+
     pub fn handle_grant(&mut self, now: Moment, grant: &Grant, pool: &Pool, leaving: bool) {
         self.set_permits(self.permits.saturating_add(grant.permits), pool);
         self.draining = 0;
         if self.dialect == Dialect::Claims && grant.keep_idle == Some(0) {
             self.told_in_use = self.told_in_use.saturating_add(grant.permits);
         }
-        self.claim.handle_grant(grant.permits, pool.semaphore.waiting().all());
+        self.claim.handle_grant(grant.permits, pool.semaphore.waiting().permits());
         pool.hints.set_shortage(Refusal::Full);
         pool.hints.set_room_at(Moment::ZERO);
         self.set_keep_idle(now, grant.keep_idle, pool);
@@ -112,23 +132,30 @@ impl PermitBalance {
     }
 
     pub fn handle_saturated(&mut self, now: Moment, saturated: &Saturated, pool: &Pool) {
+        if let Some(max_cost) = saturated.max_cost {
+            pool.refuse_costs_over(max_cost);
+            pool.take_unattended_misses();
+            return self.claim.forget(Moment::ZERO);
+        }
         let quiet_until = now + Duration::from_millis(saturated.quiet_ms.into());
         let shortage = match saturated {
             Saturated { unauthorized: true, .. } => Refusal::Unauthorized,
             Saturated { unknown_class: true, .. } => Refusal::UnknownClass,
             _ => Refusal::Full,
         };
-        // Every agent asks for a permit with no class, whether or not it makes such calls.
+        // Every agent asks for a permit with no class, whether or not it makes such calls. And a class may be a link's.
+        let is_links = || pool.group.links().is_some_and(|links| links.has_class(&pool.name.class));
         if pool.hints.set_shortage(shortage) != shortage
             && shortage != Refusal::Full
             && !pool.name.is_default()
+            && !(shortage == Refusal::UnknownClass && is_links())
         {
             tracing::error!(limit = %pool.group.limit, class = %pool.name.class, cause = ?shortage, "the class cannot be used");
         }
         pool.hints.set_cap_met(saturated.cap());
         let room_in = Duration::from_millis(saturated.room_in_ms.into());
         pool.hints.set_room_at(if room_in.is_zero() { Moment::ZERO } else { now + room_in });
-        pool.refuse_borrowers(saturated.refused.unwrap_or(u32::MAX), quiet_until);
+        pool.refuse_borrowers(saturated.refused.unwrap_or(u32::MAX), saturated.room, quiet_until);
         pool.take_unattended_misses();
         match saturated.refused {
             Some(callers) => self.claim.handle_refused(callers),
@@ -143,6 +170,12 @@ impl PermitBalance {
             self.shed(pool);
         } else if notified && pool.semaphore.idle() > self.keep_idle {
             self.shed_at = self.shed_at.min(now + SURPLUS_DELAY);
+        }
+        // They are too few for the first in line. Two pods that each kept such a part could wait for each other for ever.
+        if pool.group.costs.are_counted() && pool.semaphore.waiting().all() > 0 {
+            pool.semaphore.withdraw_idle(u32::MAX, 0);
+            // Before the claim, or the leader might refuse it for want of these very permits.
+            self.give_back(now, false, pool, out);
         }
         if self.is_quiet_for_queue && pool.semaphore.waiting().queued == 0 {
             self.end_quiet(pool);
@@ -192,6 +225,7 @@ impl PermitBalance {
                 in_flight,
                 answers_recall,
                 cools_in_ms,
+                spent: self.spent_to_report(now, pool),
             }));
         }
         permits

@@ -1,13 +1,13 @@
 //! Keeps the leader told of who wants permits in one slot.
 //!
 //! Both ends count each answer off the last claim alike. So the agent knows what the leader believes, and speaks only
-//! when that is wrong.
+//! when that is wrong. Costs make that count inexact, so with them it speaks again after each answer.
 
 use std::{collections::VecDeque, time::Duration};
 
 use fleetcap_proto::{
     Dialect, Moment, SlotRef, Wants,
-    bounds::MAX_CONCURRENT,
+    bounds::{MAX_CONCURRENT, MAX_RATE},
     timing::BORROW_REPEAT_INTERVAL,
     v1::{self, Borrow},
 };
@@ -31,6 +31,8 @@ pub struct Claim {
     /// What the leader believes: who waits, and when the first few came.
     told: Wants,
     told_arrivals: VecDeque<Moment>,
+    /// The cost of the first in line, or 0 if the leader may have that wrong.
+    told_cost: u32,
     told_at: Moment,
     /// The sums of the answers that the slot has had on this stream.
     granted: u32,
@@ -50,7 +52,7 @@ impl Claim {
         *self = Self::for_stream(dialect, self.tries, self.wants_first_permit);
     }
 
-    /// `waiting` is how many callers are in line for them.
+    /// `waiting` is how many permits the callers in line wait for.
     pub fn handle_grant(&mut self, permits: u32, waiting: u32) {
         self.granted = self.granted.wrapping_add(permits);
         // The leader may seek fewer permits for tries than it was told, so the first that come answer them all.
@@ -58,13 +60,18 @@ impl Claim {
         self.told.grant(permits);
         self.told_arrivals.drain(..self.told_arrivals.len().min(permits as usize));
         self.tries = self.tries.saturating_sub(permits.saturating_sub(waiting).max(answered));
-        self.wants_first_permit = false;
+        (self.wants_first_permit, self.told_cost) = (false, 0);
+    }
+
+    /// The limit's settings have changed, and a cost that could fit may no longer.
+    pub fn repeat_costs(&mut self) {
+        self.told_cost = 0;
     }
 
     pub fn handle_refused(&mut self, callers: u32) {
         self.refused = self.refused.wrapping_add(callers);
         self.told = Wants { borrowing: self.told.borrowing.saturating_sub(callers), tries: 0, ..self.told };
-        (self.tries, self.wants_first_permit) = (0, false);
+        (self.tries, self.wants_first_permit, self.told_cost) = (0, false, 0);
     }
 
     /// The leader has forgotten the claim.
@@ -110,6 +117,7 @@ impl Claim {
             wants_first_permit,
             told: Wants::default(),
             told_arrivals: VecDeque::new(),
+            told_cost: 0,
             told_at: Moment::ZERO,
             granted: 0,
             refused: 0,
@@ -125,9 +133,9 @@ impl Claim {
         }
         let waiting = pool.semaphore.waiting();
         let tries = self.tries.max((self.wants_first_permit && waiting.all() == 0).into());
-        let room =
-            pool.group.most_usable().map_or(MAX_CONCURRENT, |most| most.saturating_sub(pool.permits()));
-        Wants { queued: waiting.queued, borrowing: waiting.all() - waiting.queued, tries: tries.min(room) }
+        let most = if pool.group.costs.are_counted() { MAX_RATE } else { MAX_CONCURRENT };
+        let room = pool.group.most_usable().map_or(most, |most| most.saturating_sub(pool.permits()));
+        Wants { queued: waiting.queued_permits, borrowing: waiting.borrowed_permits, tries: tries.min(room) }
     }
 
     fn tell_at(&self, wants: Wants, pool: &Pool) -> Moment {
@@ -140,7 +148,9 @@ impl Claim {
         let is_small = wants.queued.min(told.queued) >= LONG_QUEUE && change <= told.queued / 4;
         let has_new_first =
             wants.queued > 0 && pool.semaphore.waiting().first != self.told_arrivals.front().copied();
+        let has_new_cost = || wants.callers() > 0 && pool.semaphore.waiting().first_permits != self.told_cost;
         let is_urgent = (change > 0 && !is_small)
+            || (pool.group.costs.are_counted() && has_new_cost())
             || wants.borrowing > told.borrowing
             || wants.tries >= told.tries.saturating_mul(2).max(1)
             // The leader asks no pod for an idle permit while it believes that callers wait there.
@@ -156,6 +166,12 @@ impl Claim {
 
     fn tell(&mut self, now: Moment, wants: Wants, slot: SlotRef, pool: &Pool) -> Borrow {
         let front = pool.semaphore.front();
+        let (costs, highest_cost) = if pool.group.costs.are_counted() {
+            (front.costs, front.highest_cost)
+        } else {
+            Default::default()
+        };
+        self.told_cost = costs.first().copied().unwrap_or(0);
         let claim = v1::Claim {
             queued: wants.queued,
             borrowing: wants.borrowing,
@@ -165,6 +181,8 @@ impl Claim {
             waited_us: front.arrivals.iter().map(|at| now.since(*at).as_micros() as u64).collect(),
             time_left_ms: front.answer_by.since(now).as_millis().try_into().unwrap_or(u32::MAX),
             most: pool.group.most_usable(),
+            costs,
+            highest_cost,
         };
         (self.told, self.told_arrivals) = (wants, front.arrivals.into());
         (self.told_at, self.due) = (now, Moment::NEVER);

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use fleetcap_proto::Moment;
 
-use crate::pool::Pool;
+use crate::pool::{Correction, CorrectionKind, Pool};
 
 /// A busy slot counts this often in a window, which makes a permit cool for up to that part of it too long.
 const COUNTS_PER_WINDOW: u32 = 64;
@@ -25,6 +25,10 @@ pub struct Cooling {
     counted_at: Moment,
     /// Those that must cool from the start. They join the next count.
     restarted: u32,
+    /// Those that were refunded before they were counted.
+    refunded: u32,
+    /// When the last batch that has cooled began to.
+    cooled_through: Moment,
     /// When to count again. `None` while the pool would notify.
     count_at: Option<Moment>,
     permits: u32,
@@ -37,7 +41,7 @@ impl Cooling {
         self.permits
     }
 
-    /// Counts what has been spent, and lets what has cooled be used. Says whether anything has.
+    /// Counts what has been spent, and lets what has cooled or been refunded be used. Says whether there was any.
     ///
     /// `now` must have been read since the last call.
     pub fn keep_time(&mut self, now: Moment, pool: &Pool) -> bool {
@@ -45,19 +49,19 @@ impl Cooling {
         if self.untimed > 0 && now > self.counted_at {
             self.batches.push_back((now, std::mem::take(&mut self.untimed)));
         }
-        self.follow_restarts(pool);
-        while let Some((_, permits)) = self.batches.pop_front_if(|(began, _)| now >= *began + time) {
-            let kept = permits.saturating_sub(self.owed);
-            (self.permits, self.owed) = (self.permits - permits, self.owed.saturating_sub(permits));
-            pool.spending.show_cooling(self.permits);
-            pool.semaphore.allow_more(kept);
+        self.follow_corrections(pool);
+        while let Some((began, permits)) = self.batches.pop_front_if(|(began, _)| now >= *began + time) {
+            self.cooled_through = began;
+            self.free(permits, pool);
         }
-        let has_cooled = self.permits < before;
-        pool.spend_for_shadows();
-        if self.count_at.is_none_or(|at| now >= at.min(self.counted_at + time / COUNTS_PER_WINDOW)) {
+        let has_freed = self.permits < before;
+        pool.spend_unclaimed();
+        let is_due = self.count_at.is_none_or(|at| now >= at.min(self.counted_at + time / COUNTS_PER_WINDOW));
+        let has_refunded = is_due && self.refunded > 0;
+        if is_due {
             self.count(now, pool);
         }
-        has_cooled
+        has_freed || has_refunded
     }
 
     pub fn next_timeout(&self, pool: &Pool) -> Moment {
@@ -77,18 +81,19 @@ impl Cooling {
         self.permits += spent;
         pool.spending.show_cooling(self.permits);
         self.owed += spent - pool.semaphore.remove_taken(spent);
-        let counted = spent + std::mem::take(&mut self.restarted);
+        let refunded = std::mem::take(&mut self.refunded).min(spent);
+        self.free(refunded, pool);
+        let counted = spent - refunded + std::mem::take(&mut self.restarted);
         let is_busy = self.batches.len() >= FEW_BATCHES;
         let interval = if is_busy { cooling_time(pool) / COUNTS_PER_WINDOW } else { Duration::ZERO };
-        self.count_at = (counted > 0).then_some(now + interval.max(AT_ONCE));
+        self.count_at = (spent + counted > 0).then_some(now + interval.max(AT_ONCE));
         if counted > 0 {
             (self.untimed, self.counted_at) = (self.untimed + counted, now);
         }
     }
 
     /// How much longer all that has been counted cools, in at most so many batches.
-    pub fn schedule(&mut self, now: Moment, most: usize, pool: &Pool) -> Vec<(u32, Duration)> {
-        self.follow_restarts(pool);
+    pub fn schedule(&self, now: Moment, most: usize, pool: &Pool) -> Vec<(u32, Duration)> {
         let time = cooling_time(pool);
         let timed = self.batches.iter().map(|(began, permits)| (*permits, (*began + time).since(now)));
         let all: Vec<_> =
@@ -102,6 +107,7 @@ impl Cooling {
         self.count(Moment::ZERO, pool);
         *self = Self { count_at: self.count_at, ..Self::default() };
         pool.spending.show_cooling(0);
+        pool.spending.end_lease();
     }
 
     /// These four do what the semaphore's own do, over both parts.
@@ -123,17 +129,51 @@ impl Cooling {
         pool.semaphore.spoken_for() + self.permits
     }
 
-    /// Permits are alike, so any that is no later than the call's own will do. With none, its own is still untimed.
-    fn follow_restarts(&mut self, pool: &Pool) {
-        for spent_at in pool.spending.take_restarts() {
-            if let Some((_, left)) =
-                self.batches.iter_mut().find(|(began, left)| *began >= spent_at && *left > 0)
-            {
-                *left -= 1;
-                self.restarted += 1;
+    pub fn follow_corrections(&mut self, pool: &Pool) {
+        for Correction { spent_at, permits, kind } in pool.spending.take_corrections() {
+            match kind {
+                // The rest of the call's own are still untimed.
+                CorrectionKind::Restart => self.restarted += self.take_from_batches(spent_at, permits),
+                // Once the call's own batch may have cooled, a refund would free the permits of a later call.
+                CorrectionKind::Refund(lease)
+                    if lease == pool.spending.lease() && spent_at > self.cooled_through =>
+                {
+                    self.refund(spent_at, permits, pool)
+                }
+                CorrectionKind::Refund(_) => {}
             }
         }
     }
+
+    fn refund(&mut self, spent_at: Moment, permits: u32, pool: &Pool) {
+        let mut left = permits - self.take_from_batches(spent_at, permits);
+        for later in [&mut self.untimed, &mut self.restarted] {
+            left -= take_up_to(left, later);
+        }
+        self.refunded += left;
+        self.free(permits - left, pool);
+    }
+
+    /// Permits are alike, so any that are no later than the call's own will do. Says how many there were.
+    fn take_from_batches(&mut self, spent_at: Moment, permits: u32) -> u32 {
+        let batches = self.batches.iter_mut().filter(|(began, _)| *began >= spent_at);
+        batches.fold(0, |taken, (_, left)| taken + take_up_to(permits - taken, left))
+    }
+
+    /// They have been taken out of their batches.
+    fn free(&mut self, permits: u32, pool: &Pool) {
+        if permits > 0 {
+            self.permits -= permits;
+            pool.spending.show_cooling(self.permits);
+            pool.semaphore.allow_more(permits - take_up_to(permits, &mut self.owed));
+        }
+    }
+}
+
+fn take_up_to(most: u32, from: &mut u32) -> u32 {
+    let taken = most.min(*from);
+    *from -= taken;
+    taken
 }
 
 fn cooling_time(pool: &Pool) -> Duration {

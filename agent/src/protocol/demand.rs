@@ -36,9 +36,11 @@ impl Demand {
 
     /// What is spent is already a sum over the window, and needs no smoothing.
     fn sample_rate(&mut self, elapsed: Duration, usage: &Usage, pool: &Pool, cooling: Duration) {
-        let missed = f64::from(usage.calls.refused) + f64::from(usage.calls.would_refuse);
+        let missed =
+            refused_permits(usage) + f64::from(usage.calls.would_refuse) * f64::from(pool.costs.usual());
         let unserved = self.unserved.add(elapsed.div_duration_f64(cooling), missed);
-        self.calls = (f64::from(pool.in_use() + pool.semaphore.waiting().all()) + unserved).min(MAX_ESTIMATE);
+        self.calls = (f64::from(pool.in_use()) + f64::from(pool.semaphore.waiting().permits()) + unserved)
+            .min(MAX_ESTIMATE);
         if self.calls > 0.0 {
             self.hold_seconds = cooling.as_secs_f64();
         }
@@ -53,21 +55,28 @@ impl Demand {
 
         // By Little's law, refused calls would have added their rate times the time that a call takes.
         let hold_seconds = if self.hold_seconds == 0.0 { DEFAULT_HOLD_SECONDS } else { self.hold_seconds };
-        let refused = f64::from(usage.calls.refused) / elapsed.as_secs_f64().max(0.001) * hold_seconds;
-        let sample =
-            (f64::from(pool.running() + pool.semaphore.waiting().callers) + refused).min(MAX_ESTIMATE);
+        let refused = refused_permits(usage) / elapsed.as_secs_f64().max(0.001) * hold_seconds;
+        let (waiting, cost) = (pool.semaphore.waiting(), f64::from(pool.costs.usual()));
+        // The calls that shadows stand for are running.
+        let awaited =
+            f64::from(waiting.permits()) * f64::from(waiting.callers) / f64::from(waiting.all().max(1));
+        let sample = (f64::from(pool.in_use()) + awaited + refused).min(MAX_ESTIMATE);
 
         // A steady load varies by about its square root. Anything well beyond that is a change, to follow fast.
         let untouched = usage.calls.admitted == 0 && sample == 0.0;
         // A rise must also be more than a small burst, or many bursty pods would add up to a false overload.
-        let spread = 3.0 * (self.calls + 0.5).sqrt();
-        let changed = !(self.calls - spread..self.calls + spread + SMALL_BURST).contains(&sample);
-        let weight = if changed || (untouched && self.calls > 1.0) { 0.7 } else { 0.2 };
+        let spread = 3.0 * ((self.calls + 0.5 * cost) * cost).sqrt();
+        let changed = !(self.calls - spread..self.calls + spread + SMALL_BURST * cost).contains(&sample);
+        let weight = if changed || (untouched && self.calls > cost) { 0.7 } else { 0.2 };
         self.calls += weight * (sample - self.calls);
-        if self.calls < NEGLIGIBLE {
+        if self.calls < NEGLIGIBLE * cost {
             self.calls = 0.0;
         }
     }
+}
+
+fn refused_permits(usage: &Usage) -> f64 {
+    usage.calls.refused_cost.max(usage.calls.refused.into()) as f64
 }
 
 impl Unserved {

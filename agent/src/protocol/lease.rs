@@ -42,6 +42,7 @@ impl Lease {
         let lifetime = |terms: &LeaseTerms| u64::from(terms.lease_ttl_ms) + u64::from(terms.grace_ms);
         let is_shorter = lifetime(&terms) < lifetime(&self.terms);
         self.terms = terms;
+        let terms = &self.terms;
         let deadline = sent_at + self.ttl();
         // Calls are cancelled early enough for their permits to linger, but a lease is never given up to that.
         let lead = cancel_linger.min(self.ttl() / 4);

@@ -8,7 +8,10 @@ use fleetcap_proto::{
     v1::{Calls, Close, Holding, LeaseTerms, Open, OpenRefused, Paused, Renewal, ToLeader, Traffic},
 };
 
-use super::{Outbox, lease::Lease, outage::Outage, pushback::Pushback, slots::Slots, standing::Standing};
+use super::{
+    Outbox, lease::Lease, linking::Linking, outage::Outage, pushback::Pushback, slots::Slots,
+    standing::Standing,
+};
 use crate::pool::{LeaseStatus, PoolGroup};
 
 /// How long a process's first calls wait for its first lease: enough to see an election out.
@@ -25,6 +28,7 @@ pub struct LimitSession {
     pub group: Arc<PoolGroup>,
     pub slots: Slots,
     pub lease: Option<Lease>,
+    pub linking: Linking,
     /// When the `Open` that the present stream has yet to answer was sent.
     pub opening: Option<Moment>,
     open_at: Moment,
@@ -62,6 +66,7 @@ impl LimitSession {
             slots: Slots::new(now, group.pool(&SlotName::default()), dialect),
             group,
             lease: None,
+            linking: Linking::default(),
             opening: None,
             open_at: now,
             unknown: false,
@@ -89,11 +94,12 @@ impl LimitSession {
         let id = self.lease.insert(Lease::new(LeaseId(terms.lease_id))).id;
         self.slots.restart(id, true);
         self.pushback.restart(&self.group);
+        let observes = terms.observe;
         self.handle_renewed(now, sent_at, terms, cancel_linger);
         (self.unknown, self.unauthorized) = (false, false);
         self.refused_for.clear();
         let permit_wait = FIRST_PERMIT_WAIT.max(4 * now.since(sent_at));
-        self.starting_until = self.starting_until.min(if terms.observe { now } else { now + permit_wait });
+        self.starting_until = self.starting_until.min(if observes { now } else { now + permit_wait });
         Some(id)
     }
 
@@ -106,14 +112,19 @@ impl LimitSession {
     ) {
         if let Some(lease) = &mut self.lease {
             let (window, outage_cap) = (self.group.guard.window(), self.group.outage.calls());
+            let is_new_version = lease.terms.version != terms.version;
+            if is_new_version {
+                self.group.set_max_cost(terms.max_cost);
+            }
             lease.renew(sent_at, terms, cancel_linger, &self.group);
-            if window != terms.window() {
-                self.slots.edit_all(|_| {});
+            let terms = &lease.terms;
+            if window != terms.window() || (is_new_version && terms.max_cost.is_some()) {
+                self.slots.edit_all(|slot| slot.balance.claim.repeat_costs());
             }
             if outage_cap > self.group.outage.calls() {
                 tracing::warn!(limit = %self.limit, "the limit is a rate, so the outage cap does not apply");
             }
-            self.pushback.handle_terms(now, &terms, &self.group);
+            self.pushback.handle_terms(now, terms, &self.group);
             self.round_trips.rotate_right(1);
             self.round_trips[0] = now.since(sent_at);
             self.group.set_round_trip(self.round_trip().filter(|_| self.slots.dialect == Dialect::Claims));
@@ -208,6 +219,7 @@ impl LimitSession {
 
     pub fn renewal(&mut self, now: Moment) -> Option<Renewal> {
         let obeys = self.lease.as_ref().is_some_and(|lease| self.has_just_come_to_obey(lease));
+        let obeys = self.linking.is_obeyed(&self.group) && obeys;
         let lease = self.lease.as_mut().filter(|lease| !lease.closing)?;
         if obeys {
             lease.obeyed_version = lease.terms.version;
@@ -233,6 +245,10 @@ impl LimitSession {
 
     pub fn has_calls(&self) -> bool {
         self.group.observing.running_calls() > 0 || self.slots.iter().any(|slot| slot.pool.running() > 0)
+    }
+
+    pub fn has_callers(&self) -> bool {
+        self.has_calls() || self.slots.iter().any(|slot| slot.pool.semaphore.waiting().all() > 0)
     }
 
     pub fn is_in_use(&self) -> bool {

@@ -9,6 +9,8 @@ mod cooling;
 mod demand;
 mod lease;
 mod limit_session;
+mod limits;
+mod linking;
 mod outage;
 mod outbox;
 mod pushback;
@@ -18,12 +20,16 @@ mod standing;
 mod stream;
 mod timetable;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use fleetcap_proto::{
     AgentId, Dialect, LeaseId, LimitName, Moment, SlotId,
     bounds::{MAX_LEASES_PER_AGENT, MAX_SLOTS_PER_AGENT},
-    v1::{Close, ToAgent, ToLeader},
+    v1::{ToAgent, ToLeader},
 };
 
 use limit_session::{Ending, LimitSession};
@@ -31,7 +37,7 @@ use outbox::Outbox;
 use slot::Slot;
 use stream::StreamState;
 
-use crate::pool::{Pool, PoolGroup};
+use crate::pool::{Groups, Pool};
 
 const BUSY_SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -47,6 +53,7 @@ pub struct Config {
     /// Empty unless the pod is a job that runs one.
     pub program: String,
     pub cancel_linger: Duration,
+    pub groups: Arc<Groups>,
     /// The agent's id comes from this, so it must differ between processes.
     pub seed: u64,
 }
@@ -72,7 +79,10 @@ pub struct Agent {
     /// As the last renewal said.
     fleet_size: u32,
 
+    groups: Arc<Groups>,
     sessions: BTreeMap<LimitName, LimitSession>,
+    /// Limits that the application has released, or that have lost a link to them.
+    maybe_unused: BTreeSet<LimitName>,
     limits_by_lease: BTreeMap<LeaseId, LimitName>,
     /// The leases of removed limits, whose end the present stream has yet to confirm. It would refuse another on each.
     closing: BTreeMap<LeaseId, LimitName>,
@@ -111,7 +121,9 @@ impl Agent {
             failures: 0,
             denied: false,
             fleet_size: 0,
+            groups: config.groups,
             sessions: BTreeMap::new(),
+            maybe_unused: BTreeSet::new(),
             limits_by_lease: BTreeMap::new(),
             closing: BTreeMap::new(),
             sampled_at: now,
@@ -119,28 +131,6 @@ impl Agent {
             leaving: false,
             give_up_at: None,
             out: Outbox::default(),
-        }
-    }
-
-    /// Keeps a lease on `limit` for the pools behind `group` from now on.
-    pub fn add_limit(&mut self, now: Moment, limit: LimitName, group: Arc<PoolGroup>) {
-        let mut session = LimitSession::new(now, limit.clone(), group, self.dialect);
-        if self.closing.values().any(|closing| *closing == limit) {
-            session.open_at(Moment::NEVER);
-        }
-        self.sessions.insert(limit, session);
-        self.hurry(now);
-    }
-
-    /// Ends the lease on a limit that has no calls. With no stream, it is left to expire.
-    pub fn remove_limit(&mut self, now: Moment, limit: &LimitName) {
-        let Some(mut session) = self.sessions.remove(limit) else { return };
-        session.slots.stop_admitting();
-        let Some(lease) = session.lease else { return };
-        self.limits_by_lease.remove(&lease.id);
-        if self.is_attached() {
-            self.closing.insert(lease.id, limit.clone());
-            self.out.send(ToLeader::Close(Close { lease_id: lease.id.0, spent: session.slots.spent(now) }));
         }
     }
 
@@ -210,6 +200,7 @@ impl Agent {
             }
         }
         if elapsed.is_some() {
+            self.remove_unused_limits(now);
             self.busy = self.sessions.values().flat_map(|session| session.slots.iter()).any(Slot::is_busy);
         }
         if self.leaving && !self.sessions.values().any(LimitSession::has_calls) {
@@ -242,8 +233,12 @@ impl Agent {
         match message {
             ToAgent::Hello(_) => self.hang_up(now, "the node said Hello twice"),
             ToAgent::Opened(opened) => {
-                let session = self.sessions.get_mut(opened.limit.as_str())?;
-                let id = session.handle_opened(now, opened.terms?, self.cancel_linger)?;
+                let session =
+                    self.sessions.get(opened.limit.as_str()).filter(|session| session.opening.is_some())?;
+                let (limit, terms) = (session.limit.clone(), opened.terms?);
+                self.follow_links(now, &limit, &terms);
+                let session = self.sessions.get_mut(&limit)?;
+                let id = session.handle_opened(now, terms, self.cancel_linger)?;
                 session.slots.permits_are_scarce = opened.permits_are_scarce;
                 self.limits_by_lease.insert(id, session.limit.clone());
                 // A renewal tells the leader of the outage cap.

@@ -178,6 +178,7 @@ impl Slot {
             leaving,
             listening,
             cools_in_ms,
+            spent: self.balance.spent_to_report(now, &self.pool),
             wait_ms: whole_millis(self.pool.latest_wait(now)),
             class: self.pool.name.class.to_string(),
             key: self.pool.name.key.to_string(),

@@ -11,7 +11,6 @@ use fleetcap_proto::{
     Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
     bounds::{MAX_BATCHES_PER_CLOSE, MAX_CLASS_NAMES, MAX_CLASSES},
     v1::{Calls, CloseSlot, Holding, SpentPermits, ToLeader},
-    whole_millis,
 };
 
 use super::{
@@ -185,6 +184,7 @@ impl Slots {
     }
 
     fn count_spent(&mut self, now: Moment) {
+        self.slots.values_mut().for_each(|slot| slot.balance.cooling.follow_corrections(&slot.pool));
         let uncounted = self.slots.iter().filter(|(_, slot)| slot.pool.spending.uncounted() > 0);
         for id in uncounted.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.edit(id, |slot| slot.balance.cooling.count(now, &slot.pool));
@@ -195,17 +195,9 @@ impl Slots {
     pub fn spent(&mut self, now: Moment) -> Vec<SpentPermits> {
         self.count_spent(now);
         let spending: Vec<_> =
-            self.slots.iter_mut().filter(|(_, slot)| slot.balance.cooling.permits() > 0).collect();
+            self.slots.values().filter(|slot| slot.balance.cooling.permits() > 0).collect();
         let batches_each = (MAX_BATCHES_PER_CLOSE / spending.len().max(1)).max(1);
-        let of_slot = |(id, slot): (&SlotId, &mut Slot)| {
-            let (schedule, slot) = (slot.balance.cooling.schedule(now, batches_each, &slot.pool), id.0);
-            schedule.into_iter().map(move |(permits, left)| SpentPermits {
-                slot,
-                permits,
-                left_ms: whole_millis(left),
-            })
-        };
-        spending.into_iter().flat_map(of_slot).collect()
+        spending.into_iter().flat_map(|slot| slot.balance.spent(now, batches_each, &slot.pool)).collect()
     }
 
     /// Estimates demand, and closes the passing slots that have been idle for `timeout`.

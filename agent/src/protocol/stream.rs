@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fleetcap_proto::{
-    AgentId, Capabilities, Dialect, Moment,
+    AgentId, Capabilities, Dialect, LeaseId, Moment,
     timing::MAX_RENEW_INTERVAL,
     v1::{Attach, Hello, Renew, Renewed, ToLeader},
 };
@@ -66,6 +66,9 @@ impl Agent {
         self.fleet_size = renewed.fleet_size;
         let (cancel_linger, mut has_new_window) = (self.cancel_linger, false);
         for terms in renewed.leases {
+            if let Some(limit) = self.limits_by_lease.get(&LeaseId(terms.lease_id)).cloned() {
+                self.follow_links(now, &limit, &terms);
+            }
             if let Some(session) = self.session_mut(terms.lease_id) {
                 has_new_window |= session.group.guard.window() != terms.window();
                 session.handle_renewed(now, sent_at, terms, cancel_linger);

@@ -61,7 +61,7 @@ fn no_window_has_more_sends_than_permits_and_none_is_lost_in_few_batches() {
                     sends.extend(pool.restart_cooling(&mut permit, &clock).is_ok().then_some(now));
                 }
                 600..800 => sends.extend(pool.try_begin(&clock).map(|_| now)),
-                _ => unsent.extend(pool.try_begin(&clock).and_then(|ticket| pool.spent_permit(&ticket))),
+                _ => unsent.extend(pool.try_begin(&clock).and_then(|ticket| pool.spent_permit(&ticket, 1))),
             }
             while sends.pop_front_if(|sent| *sent + WINDOW.length <= now).is_some() {}
             assert!(
@@ -96,9 +96,10 @@ fn a_rate_can_be_larger_than_the_semaphore_counts() {
 #[test]
 fn a_lease_is_closed_with_a_send_that_the_protocol_has_yet_to_hear_of() {
     let ((pool, mut cooling), began) = (rate_with(1), Moment(1 << 40));
-    let mut permit = pool.spent_permit(&pool.try_begin(&began).unwrap()).unwrap();
+    let mut permit = pool.spent_permit(&pool.try_begin(&began).unwrap(), 1).unwrap();
     (1..4).for_each(|nanos| _ = cooling.keep_time(Moment(began.0 + nanos), &pool));
     let sent = began + WINDOW.length / 2;
     pool.restart_cooling(&mut permit, &sent).unwrap();
+    cooling.follow_corrections(&pool);
     assert_eq!(cooling.schedule(sent, 1, &pool), [(1, WINDOW.length)]);
 }
