@@ -9,9 +9,10 @@ use super::{
     excess::{cut_while, largest_cut},
     fair_wait::FairWait,
     index::SlotIndex,
-    rivals::richer_than,
+    rivals::{reuse_allowed, richer_than},
     scope::{cap_met, sources},
     search::{Search, likeliest_lender},
+    slot::SlotState,
     tuning::{BRIEF_QUIET, FLOOD, LONG_QUEUE, QUIET, SATURATION_SHOWN, SHORT_CALL, SHORT_TRIP, SURELY_IDLE},
 };
 use crate::ledger::Sums;
@@ -20,6 +21,8 @@ use crate::ledger::Sums;
 pub struct Answers {
     pub fair_wait: FairWait,
     pub saturated_until: Moment,
+    /// A refused call was first in line, and those behind it may fit in what was kept for it.
+    pub has_cleared_a_way: bool,
 }
 
 impl Answers {
@@ -73,15 +76,24 @@ impl Answers {
         if is_overloaded(&name, index, access.sums()) {
             self.saturated_until = now + SATURATION_SHOWN;
         }
-        let (cap, most) = (cap_met(&name, access.sums()), access.sums().cap_for(&name));
-        let are_callers_queued = index.load.queued > 0;
+        let (cap, most) = (cap_met(&name, index, access.sums()), access.sums().cap_for(&name));
+        let (are_callers_queued, counts_cost) = (index.load.queued > 0, index.counts_cost);
+        let free = if counts_cost { access.sums().free_for(&name) } else { 0 };
+        let room = index.get(id).map_or(0, |slot| room_for(slot, free, index, access.sums()));
+        self.has_cleared_a_way |= free > 0;
         index.edit(id, |slot| {
-            let is_flooded = most == 0 || slot.usage.demand >= FLOOD[1].max(FLOOD[0] * f64::from(most));
+            // With costs, a refusal of one call says little about the next.
+            let is_flooded =
+                most == 0 || (!counts_cost && slot.usage.demand >= FLOOD[1].max(FLOOD[0] * f64::from(most)));
             let (long_queue, least_quiet) = match slot.dialect {
                 Dialect::Claims => (LONG_QUEUE, Duration::ZERO),
                 Dialect::First => (1, BRIEF_QUIET),
             };
-            let quiet = if is_flooded || slot.claim.wants.queued >= long_queue { QUIET } else { least_quiet };
+            let quiet = if is_flooded || slot.claim.wants.queued / slot.claim.next_cost() >= long_queue {
+                QUIET
+            } else {
+                least_quiet
+            };
             slot.refusals.note_refusal(now, are_callers_queued);
             let asked = slot.claim.wants.tries;
             let callers = slot.claim.refuse();
@@ -94,13 +106,22 @@ impl Answers {
                 slot.claim.withhold_refusal(now, asked);
             } else {
                 slot.claim.withheld = None;
-                access.refuse(id, callers, cap, quiet);
+                access.refuse(id, callers, cap, room, quiet);
             }
             // The grant of a permit that comes free ends the quiet.
             if is_flooded {
                 slot.claim.wish_for(now, slot.claim.wish.max(1));
             }
         });
+    }
+}
+
+/// What a lighter call of the slot could have of the free permits: none, if they are kept for a caller that stands.
+fn room_for(slot: &SlotState, free: u32, index: &SlotIndex, sums: &Sums) -> u32 {
+    if free == 0 || slot.claim.wants.queued > 0 || reuse_allowed(slot, index, sums).is_some() {
+        0
+    } else {
+        free
     }
 }
 

@@ -18,7 +18,7 @@ pub fn pays(slot: &SlotState, index: &SlotIndex, sums: &Sums) -> bool {
     // better off with permits at hand, except for a key whose calls are few.
     let is_seldom_used = slot.name.has_key() && slot.usage.demand < BUSY_KEY_DEMAND;
     (slot.dialect == Dialect::First && !is_seldom_used)
-        || headroom(slot, index, sums) >= HEADROOM_WORTH_KEEPING
+        || headroom(slot, index, sums) >= HEADROOM_WORTH_KEEPING * slot.usage.permits_per_call()
 }
 
 /// What a slot that keeps permits is given beyond its claim, since one that has just run out is likely to again.
@@ -27,7 +27,9 @@ pub fn extra(slot: &SlotState, has_tried: bool, index: &SlotIndex, sums: &Sums) 
     let usable = slot.claim.most.map_or(u32::MAX, |most| most.saturating_sub(slot.held));
     // A miss costs a caller that borrows some time, but one that only tries its call.
     let is_in_use = slot.held > 1 || slot.usage.demand > 0.0;
-    let wanted = if has_tried && is_in_use { u32::MAX } else { slot.held.isqrt().saturating_sub(1) };
+    let cost = slot.usage.cost.max(1);
+    let wanted =
+        if has_tried && is_in_use { u32::MAX } else { (slot.held / cost).isqrt().saturating_sub(1) * cost };
     wanted.min(to_its_share).min(usable)
 }
 
@@ -38,7 +40,11 @@ pub fn headroom(slot: &SlotState, index: &SlotIndex, sums: &Sums) -> f64 {
         let (demand, spread) =
             loads.fold((0.0, 0.0), |sum, load| (sum.0 + load.demand(), sum.1 + load.spread()));
         let part = (f64::from(cap) - demand) * usage.spread() / spread;
-        if 2.0 * usage.demand > demand && cap > 0 { part.max(HEADROOM_WORTH_KEEPING) } else { part }
+        if 2.0 * usage.demand > demand && cap > 0 {
+            part.max(HEADROOM_WORTH_KEEPING * usage.permits_per_call())
+        } else {
+            part
+        }
     };
     let class = || index.classes.get(&name.class).map(|class| class.holders.load).into_iter();
     let of_limit = part(sums.total().usable_cap(), &mut [index.load].into_iter());

@@ -76,9 +76,10 @@ pub fn make_room(slot: SlotRef, need: u32, access: &mut LedgerAccess) {
     }
 }
 
-/// Whether a slot must wait for a higher ceiling before it can have another permit.
-pub fn is_in_the_way(slot: SlotRef, access: &LedgerAccess) -> bool {
-    access.ledger().room(slot) == 0 && access.ledger().planned_ceiling(slot) > access.ledger().count(slot)
+/// Whether a slot must wait for a higher ceiling before it can have so many more permits.
+pub fn is_in_the_way(slot: SlotRef, permits: u32, access: &LedgerAccess) -> bool {
+    let ledger = access.ledger();
+    ledger.room(slot) < permits && ledger.planned_ceiling(slot) >= ledger.count(slot).saturating_add(permits)
 }
 
 /// Peaks vary by about their square root: 1 needs 1, 4 needs 6, and 100 needs 125.

@@ -9,11 +9,14 @@ use fleetcap_proto::{
     v1::{self, Borrow},
 };
 
+use super::costs::Costs;
 use super::tuning::{FAIR_WAIT, FIRST_RELEASE_WAIT, SIGNAL_AGAIN, WISH_LIFETIME};
 
 #[derive(Debug, Default)]
 pub struct Claim {
+    /// In permits.
     pub wants: Wants,
+    costs: Costs,
     /// Permits still sought for callers that have been refused, and are expected back.
     pub wish: u32,
     wish_ends: Moment,
@@ -26,7 +29,7 @@ pub struct Claim {
     granted: u32,
     refused: u32,
 
-    /// Its ceiling is being raised, or its slot is at its allowance.
+    /// Its ceiling is being raised, or its first caller needs more than its slot may have for now.
     pub blocked: bool,
     /// One commit lets many blocked claims in at once. Those that lose that race are not refused until then.
     pub chance_ends: Option<Moment>,
@@ -108,18 +111,27 @@ impl Claim {
     pub fn grant(&mut self, permits: u32) -> bool {
         let is_for_later = permits > self.wants.callers() && self.total() > self.wants.callers();
         self.granted = self.granted.wrapping_add(permits);
-        self.forget_first(permits);
         self.wish = self.wish.saturating_sub(permits);
         self.signalled = self.signalled.saturating_sub(permits);
         self.withheld.take_if(|withheld| {
             withheld.permits = withheld.permits.saturating_sub(permits);
             withheld.permits == 0
         });
-        self.wants.grant(permits);
+        self.serve(permits);
         is_for_later
     }
 
-    /// Refuses all but the queued, and says how many callers that is.
+    /// The fewest permits that are of use to it.
+    pub fn next_cost(&self) -> u32 {
+        self.costs.first().min(self.wants.callers()).max(1)
+    }
+
+    /// As many of these permits as leave no caller with only a part of its cost.
+    pub fn usable(&self, permits: u32) -> u32 {
+        if permits >= self.wants.callers() { permits } else { self.costs.served_by(permits).1 }
+    }
+
+    /// Refuses all but the queued, and says how many permits those wanted.
     pub fn refuse(&mut self) -> u32 {
         let callers = std::mem::take(&mut self.wants.borrowing);
         self.wants.tries = 0;
@@ -127,7 +139,7 @@ impl Claim {
         self.signalled = self.signalled.min(self.wants.queued);
         // Either their wait ran out, and they were first, or the queue was full, and they were last.
         if self.answer_by <= self.heard_at {
-            self.forget_first(callers);
+            self.forget_first(self.costs.served_by(callers).0);
         }
         callers
     }
@@ -204,11 +216,19 @@ impl Claim {
             borrowing: claim.borrowing.saturating_sub(refused),
             tries: claim.tries,
         };
-        self.wants.grant(granted);
+        self.costs = Costs::new(&claim.costs);
         let waits = claim.waited_us.iter().take(MAX_WAITS_PER_CLAIM);
         self.arrivals = waits.map(|waited| now - Duration::from_micros(*waited)).collect();
-        self.forget_first(granted);
+        self.serve(granted);
         self.most = claim.most;
+    }
+
+    /// The agent returns what is too little for its next caller.
+    fn serve(&mut self, permits: u32) {
+        let (callers, _) = self.costs.served_by(permits);
+        self.wants.grant(self.usable(permits));
+        self.costs.forget_first(callers);
+        self.forget_first(callers);
     }
 
     /// The last is kept, as the best guess for those behind it.

@@ -37,6 +37,7 @@ pub struct KeyGroup {
     pub unsettled: BTreeSet<SlotRef>,
     /// By how many permits each lets the others reuse.
     pub standing: BTreeSet<(u32, SlotRef)>,
+    /// The key has no room for the first in line.
     pub is_at_cap: bool,
     served_at: Moment,
 }
@@ -69,6 +70,11 @@ pub struct Load {
 }
 
 impl ClassGroup {
+    /// That of the first in line.
+    pub fn next_cost(&self) -> u32 {
+        self.line.first().map_or(1, |(rank, _)| rank.cost)
+    }
+
     /// The only way to change a key's group.
     pub fn edit_key(&mut self, key: &Arc<str>, change: impl FnOnce(&mut KeyGroup)) {
         let Some(group) = self.keys.get_mut(key) else { return };
@@ -91,6 +97,11 @@ impl ClassGroup {
 }
 
 impl KeyGroup {
+    /// That of the first in line.
+    pub fn next_cost(&self) -> u32 {
+        self.line.first().map_or(1, |(rank, _)| rank.cost)
+    }
+
     pub fn update(&mut self, slot: &SlotState, fairness: Fairness, present: bool) {
         self.holders.update(slot, present);
         self.served_at = self.served_at.max(slot.served_at);

@@ -20,6 +20,7 @@ pub struct SlotIndex {
     pub classes: BTreeMap<Arc<str>, ClassGroup>,
     pub load: Load,
     fairness: Fairness,
+    pub counts_cost: bool,
     pub timers: BTreeSet<(Moment, SlotRef)>,
     /// Those whose tries have a next step.
     pub trying: BTreeSet<SlotRef>,
@@ -89,9 +90,20 @@ impl SlotIndex {
         self.touched_keys.extend(name.has_key().then(|| name.key.clone()));
     }
 
+    /// Whether it lacks room for its first in line, in any class. Lighter calls of another would otherwise take it all.
+    pub fn is_key_at_cap(&self, key: &str, sums: &Sums) -> bool {
+        let free = sums.free_in_key(key);
+        free == 0 || (self.counts_cost && self.groups_of_key(key).any(|(_, group)| free < group.next_cost()))
+    }
+
+    /// That of a class's first in line.
+    pub fn next_cost_of(&self, class: &str) -> u32 {
+        if self.counts_cost { self.classes.get(class).map_or(1, ClassGroup::next_cost) } else { 1 }
+    }
+
     /// Takes a key that is at its cap out of its classes' lines, or puts it back.
     pub fn check_key(&mut self, key: &Arc<str>, sums: &Sums) {
-        let is_at_cap = sums.free_in_key(key) == 0;
+        let is_at_cap = self.is_key_at_cap(key, sums);
         for class in self.classes.values_mut() {
             if class.keys.get(key).is_some_and(|group| group.is_at_cap != is_at_cap) {
                 class.edit_key(key, |group| group.is_at_cap = is_at_cap);

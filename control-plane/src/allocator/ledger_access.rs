@@ -41,9 +41,14 @@ impl<'a> LedgerAccess<'a> {
         self.ledger.expect_use(class, permits);
     }
 
+    /// The most that the ledger would let a slot be granted now.
+    pub fn grantable(&self, to: SlotRef) -> u32 {
+        self.ledger.free_for(to).min(self.ledger.room(to))
+    }
+
     /// Books as many of `wanted` as the ledger allows, and says how many that was.
     pub fn book(&mut self, to: SlotRef, wanted: u32) -> u32 {
-        let permits = wanted.min(self.ledger.free_for(to)).min(self.ledger.room(to));
+        let permits = wanted.min(self.grantable(to));
         let Some(source) = (permits > 0).then(|| self.ledger.grant(to, permits)).flatten() else { return 0 };
         let unsent = self.unsent.entry(to).or_insert((0, source));
         *unsent = (unsent.0 + permits, if source == Source::Spare { source } else { unsent.1 });
@@ -78,13 +83,15 @@ impl<'a> LedgerAccess<'a> {
         self.recall(from, Recall { permits, drain: true, ..Recall::default() });
     }
 
-    pub fn refuse(&mut self, to: SlotRef, callers: u32, cap: Cap, quiet: Duration) {
+    /// Callers that cost no more than `room` ask again.
+    pub fn refuse(&mut self, to: SlotRef, callers: u32, cap: Cap, room: u32, quiet: Duration) {
         let saturated = Saturated {
             lease_id: to.lease.0,
             slot: to.slot.0,
             quiet_ms: quiet.as_millis() as u32,
             refused: Some(callers),
             cap: cap.into(),
+            room,
             ..Default::default()
         };
         self.orders.push(Order::Tell(to, ToAgent::Saturated(saturated)));

@@ -1,11 +1,18 @@
 //! Gives free permits to those in line: by class, then by key, then by `fairness`.
+//!
+//! If they are too few for the first call's cost, they are kept for it, and those behind it wait. So a heavy call does not
+//! starve, and no pod holds a part of a cost.
 
 use std::time::Duration;
 
 use fleetcap_proto::{Dialect, Moment, SlotName, SlotRef};
 
 use super::{
-    LedgerAccess, caching, ceilings, index::SlotIndex, rivals::reuse_allowed, scope::level, slot::SlotState,
+    LedgerAccess, caching, ceilings,
+    index::SlotIndex,
+    rivals::reuse_allowed,
+    scope::level,
+    slot::{Rank, SlotState},
     tuning::NEXT_TRY,
 };
 use crate::ledger::Sums;
@@ -16,7 +23,7 @@ pub fn serve(now: Moment, index: &mut SlotIndex, access: &mut LedgerAccess) {
         let (id, free) = (slot.id, access.sums().free_for(&slot.name));
         // When there is too little for all, they take turns. Large numbers go in portions, to bound the work.
         let portion = if u64::from(free) >= index.load.wanted { free } else { free / 16 / rivals };
-        let wanted = slot.claim.total().min(portion.max(1));
+        let wanted = slot.claim.total().min(portion.max(slot.claim.next_cost()));
         for_later.extend(book(now, id, wanted, index, access).then_some(id));
     }
     for_later.sort_unstable();
@@ -37,16 +44,35 @@ pub fn serve(now: Moment, index: &mut SlotIndex, access: &mut LedgerAccess) {
 
 /// With about how many are in line.
 fn first_in_line<'a>(index: &'a SlotIndex, sums: &Sums) -> Option<(&'a SlotState, u32)> {
-    let ranked = index.classes.iter().filter_map(|(class, group)| {
-        let (rank, key) = group.line.first()?;
-        let level = level(sums.class_terms(class), group.holders.load.held + 1);
-        (sums.offered_to(class).min(sums.free_in_class(class)) > 0).then_some((*rank, level, class, key))
-    });
-    let (.., class, key) = ranked
-        .min_by(|a, b| a.0.can_wait.cmp(&b.0.can_wait).then(a.1.total_cmp(&b.1)).then(a.0.cmp(&b.0)))?;
-    let group = index.group(&SlotName { class: class.clone(), key: key.clone() })?;
+    let (rank, name) = first_of_classes(index, sums, |class, cost| {
+        sums.offered_to(class) > 0 && sums.free_in_class(class) >= cost
+    })?;
+    // What is reserved for another class is of no use to the call that permits are kept for.
+    let has_its_own = |class: &str, cost| {
+        sums.withheld_for(class).min(sums.offered_to(class)).min(sums.free_in_class(class)) >= cost
+    };
+    let fits = sums.offered_to(&name.class) >= rank.cost;
+    let name = if fits { name } else { first_of_classes(index, sums, has_its_own)?.1 };
+    let group = index.group(&name)?;
     let rivals = group.line.len() + index.classes.values().map(|class| class.line.len()).sum::<usize>();
     Some((index.get(group.line.first()?.1)?, rivals as u32))
+}
+
+/// Among the classes whose first in line, of the cost that it is given, `is_eligible`.
+fn first_of_classes(
+    index: &SlotIndex,
+    sums: &Sums,
+    is_eligible: impl Fn(&str, u32) -> bool,
+) -> Option<(Rank, SlotName)> {
+    let ranked = index.classes.iter().filter_map(|(class, group)| {
+        let (rank, key) = group.line.first().filter(|(rank, _)| is_eligible(class, rank.cost))?;
+        // With costs, classes that hold nothing are level. One with a larger share could otherwise always be a call ahead.
+        let level = level(sums.class_terms(class), group.holders.load.held + u64::from(!index.counts_cost));
+        Some((*rank, level, class, key))
+    });
+    let (rank, _, class, key) = ranked
+        .min_by(|a, b| a.0.can_wait.cmp(&b.0.can_wait).then(a.1.total_cmp(&b.1)).then(a.0.cmp(&b.0)))?;
+    Some((rank, SlotName { class: class.clone(), key: key.clone() }))
 }
 
 /// Says whether any of it is for a caller that is not there yet.
@@ -54,7 +80,7 @@ fn book(now: Moment, id: SlotRef, wanted: u32, index: &mut SlotIndex, access: &m
     let outcome = index.edit(id, |slot| {
         let wanted = wanted.min(slot.allowance_left(access));
         ceilings::make_room(id, slot.held.saturating_add(wanted), access);
-        let permits = access.book(id, wanted);
+        let permits = access.book(id, slot.claim.usable(wanted.min(access.grantable(id))));
         slot.held += permits;
         slot.peak.note(slot.held);
         if permits > 0 {
@@ -63,9 +89,10 @@ fn book(now: Moment, id: SlotRef, wanted: u32, index: &mut SlotIndex, access: &m
         }
         let is_for_later = slot.claim.grant(permits);
         // Whatever kept it from a permit, the line must move on.
-        let is_stuck = ceilings::is_in_the_way(id, access) || (wanted > 0 && permits == 0);
+        let is_stuck =
+            ceilings::is_in_the_way(id, slot.claim.next_cost(), access) || (wanted > 0 && permits == 0);
         slot.claim.blocked = is_stuck && slot.claim.total() > 0;
-        slot.hold_back_if_at_allowance(access);
+        slot.hold_back_if_out_of_reach(access);
         (slot.name.key.clone(), is_for_later)
     });
     outcome.is_some_and(|(key, is_for_later)| {
@@ -95,7 +122,9 @@ fn send(
     // The answer to an earlier recall says nothing of these permits.
     slot.recall.iter_mut().for_each(|recall| recall.last = false);
     if is_for_later && slot.usage.is_eager() {
-        let gap = Duration::from_secs_f64(slot.usage.call_seconds() / slot.usage.demand);
+        let gap = Duration::from_secs_f64(
+            slot.usage.call_seconds() * slot.usage.permits_per_call() / slot.usage.demand,
+        );
         slot.spared_until = Some(now + NEXT_TRY.min(2 * gap));
     }
 }

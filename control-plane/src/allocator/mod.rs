@@ -12,12 +12,15 @@
 //!    unless they are owed a `fair_wait`. The rest *stand*: they stay in line, and others lose the rights that would
 //!    keep a permit from them.
 //!
+//! With `counts: cost` every number here is of permits, and `line` grants only whole calls.
+//!
 //! Rights are given only with grants, and each is taken away at most once. That bounds the messages for a call.
 
 mod answers;
 mod caching;
 mod ceilings;
 mod claim;
+mod costs;
 mod excess;
 mod fair_wait;
 mod groups;
@@ -39,7 +42,7 @@ use std::{sync::Arc, time::Duration};
 use fleetcap_proto::{
     Dialect, Moment, SlotName, SlotRef,
     v1::{Borrow, Report, Return},
-    words::Fairness,
+    words::{Counts, Fairness},
 };
 
 use answers::Answers;
@@ -75,7 +78,8 @@ impl Allocator {
     }
 
     /// Any of the limit's settings may have changed.
-    pub fn configure(&mut self, fairness: Fairness) {
+    pub fn configure(&mut self, fairness: Fairness, counts: Counts) {
+        self.index.counts_cost = counts == Counts::Cost;
         self.index.configure(fairness);
     }
 
@@ -89,6 +93,16 @@ impl Allocator {
         // Its other slots may have made room meanwhile.
         if self.index.get(slot).is_some_and(|slot| slot.allowance.or(allowance).is_some()) {
             self.index.edit(slot, |slot| (slot.allowance, slot.claim.blocked) = (allowance, false));
+        }
+    }
+
+    /// Soft caps and reservations change with no word to a claim, so each report is a reason to look at its cost again.
+    pub fn review_cost(&mut self, slot: SlotRef, access: &mut LedgerAccess) {
+        if self.index.get(slot).is_some_and(|slot| slot.claim.next_cost() > 1) {
+            self.index.edit(slot, |slot| {
+                slot.claim.blocked = ceilings::is_in_the_way(slot.id, slot.claim.next_cost(), access);
+                slot.hold_back_if_out_of_reach(access);
+            });
         }
     }
 
@@ -122,17 +136,19 @@ impl Allocator {
         let (cap, search_time) = (access.ledger().cap_for(slot), 2 * self.search.answer_wait());
         self.index.edit(slot, |slot| {
             slot.claim.replace(now, borrow, cap, search_time);
+            slot.usage.cost =
+                borrow.claim.iter().find_map(|it| it.costs.first().copied()).unwrap_or(slot.usage.cost);
             slot.silent &= slot.recall.is_some();
             let need = slot.held.saturating_add(slot.claim.total().min(slot.allowance_left(access))).min(cap);
             slot.peak.note(need);
             if need > access.ledger().planned_ceiling(slot.id) {
                 ceilings::make_room(slot.id, need, access);
             }
-            slot.claim.blocked = ceilings::is_in_the_way(slot.id, access);
+            slot.claim.blocked = ceilings::is_in_the_way(slot.id, slot.claim.next_cost(), access);
             if slot.claim.wants.total() > 0 {
                 slot.usage.see(now, slot.held);
             }
-            slot.hold_back_if_at_allowance(access);
+            slot.hold_back_if_out_of_reach(access);
             if slot.claim.wants.queued > 0 {
                 self.opening.note_queued_since(slot.claim.since());
             }
@@ -178,12 +194,17 @@ impl Allocator {
         }
         self.opening.keep_time(now, access.ledger());
         self.reservations.update(now, &self.index, access);
-        for key in self.index.touched_keys.clone() {
-            self.index.check_key(&key, access.sums());
-        }
-        if self.opening.may_serve(access.ledger()) {
-            self.index.touched_keys.extend(self.opening.take_waiting_keys());
-            self.move_permits(now, access);
+        loop {
+            for key in self.index.touched_keys.clone() {
+                self.index.check_key(&key, access.sums());
+            }
+            if self.opening.may_serve(access.ledger()) {
+                self.index.touched_keys.extend(self.opening.take_waiting_keys());
+                self.move_permits(now, access);
+            }
+            if !std::mem::take(&mut self.answers.has_cleared_a_way) {
+                break;
+            }
         }
         self.answers.fair_wait.note_queued(now, self.index.load.queued);
         self.opening.leave_for_later(std::mem::take(&mut self.index.touched_keys));
@@ -197,6 +218,11 @@ impl Allocator {
     /// How many of a slot's permits come back as their calls end.
     pub fn due_back(&self, slot: SlotRef) -> u32 {
         self.index.get(slot).map_or(0, |slot| slot.held - slot.reuse)
+    }
+
+    /// That of the slot's last caller to be first in line.
+    pub fn last_cost(&self, slot: SlotRef) -> u32 {
+        self.index.get(slot).map_or(1, |slot| slot.usage.cost.max(1))
     }
 
     pub fn demand(&self) -> f64 {
@@ -256,11 +282,13 @@ impl Allocator {
     }
 
     fn keep_time(&mut self, now: Moment, slot: SlotRef, access: &mut LedgerAccess) {
+        let withheld = self.index.get(slot).filter(|slot| slot.claim.withheld.is_some());
+        let cap = withheld.map(|slot| cap_met(&slot.name, &self.index, access.sums())).unwrap_or_default();
         let late = self.index.edit(slot, |slot| {
             slot.spared_until.take_if(|until| now >= *until);
             slot.claim.keep_time(now);
             if slot.claim.withheld.take_if(|withheld| now >= withheld.until).is_some() {
-                access.refuse(slot.id, 0, cap_met(&slot.name, access.sums()), Duration::ZERO);
+                access.refuse(slot.id, 0, cap, 0, Duration::ZERO);
             }
             slot.silent = slot.claim.has_lapsed(now);
             if now >= slot.peak.window_ends() {

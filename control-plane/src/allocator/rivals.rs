@@ -31,7 +31,7 @@ pub fn make_way(touched_keys: &[Arc<str>], index: &mut SlotIndex, access: &mut L
         index
             .classes
             .iter()
-            .any(|(other, group)| !group.standing.is_empty() && can_pass(class, other, access.sums()))
+            .any(|(other, group)| !group.standing.is_empty() && can_pass(class, other, index, access.sums()))
     });
     let of_classes =
         contested.flat_map(|(class, group)| group.reusing.iter().map(move |key| name(class, key)));
@@ -64,7 +64,7 @@ pub fn richer_than<'a>(
     let half_of = |theirs: u64, ours: u64| (theirs.saturating_sub(ours) + rounding) / 2;
     let half_the_gap = |group: &'a KeyGroup| (group, half_of(group.holders.load.held, own.holders.load.held));
     let other_classes =
-        || index.classes.iter().filter(|(other, _)| *other != class && can_pass(other, class, sums));
+        || index.classes.iter().filter(|(other, _)| *other != class && can_pass(other, class, index, sums));
 
     let of_classes = other_classes().filter(|_| !own.is_at_cap).filter_map(|(name, other)| {
         let (theirs, ours) = (sums.class_terms(name), sums.class_terms(class));
@@ -94,6 +94,6 @@ fn is_wanted_by_another_group(name: &SlotName, index: &SlotIndex, sums: &Sums) -
         let in_line = group.standing.iter().take(2).any(|key| !is_own || *key != name.key);
         let at_the_keys_cap =
             || !is_own && group.keys.get(&name.key).is_some_and(|it| !it.standing.is_empty());
-        (in_line || at_the_keys_cap()) && can_pass(&name.class, class, sums)
+        (in_line || at_the_keys_cap()) && can_pass(&name.class, class, index, sums)
     })
 }

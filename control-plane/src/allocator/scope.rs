@@ -6,17 +6,21 @@ use super::{groups::Holders, index::SlotIndex};
 use crate::ledger::{ClassTerms, Sums};
 
 /// The innermost cap that is met.
-pub fn cap_met(name: &SlotName, sums: &Sums) -> Cap {
+pub fn cap_met(name: &SlotName, index: &SlotIndex, sums: &Sums) -> Cap {
     match () {
-        () if sums.free_in_key(&name.key) == 0 => Cap::Key,
-        () if !name.class.is_empty() && sums.free_in_class(&name.class) == 0 => Cap::Class,
+        () if index.is_key_at_cap(&name.key, sums) => Cap::Key,
+        () if !name.class.is_empty() && sums.free_in_class(&name.class) < index.next_cost_of(&name.class) => {
+            Cap::Class
+        }
         () => Cap::Limit,
     }
 }
 
 /// Whether a permit that one class gave up could go to another.
-pub fn can_pass(from: &str, to: &str, sums: &Sums) -> bool {
-    from == to || (sums.free_in_class(to) > 0 && (sums.lendable_by(from) > 0 || sums.offered_to(to) > 0))
+pub fn can_pass(from: &str, to: &str, index: &SlotIndex, sums: &Sums) -> bool {
+    let cost = index.next_cost_of(to);
+    from == to
+        || (sums.free_in_class(to) >= cost && (sums.lendable_by(from) > 0 || sums.offered_to(to) >= cost))
 }
 
 /// Those whose permits would be of use to a slot of this name.
@@ -25,8 +29,8 @@ pub fn sources<'a>(
     index: &'a SlotIndex,
     sums: &'a Sums,
 ) -> impl Iterator<Item = &'a Holders> + Clone {
-    let key_is_at_cap = sums.free_in_key(&name.key) == 0;
-    let classes = index.classes.iter().filter(|(class, _)| can_pass(class, &name.class, sums));
+    let key_is_at_cap = index.is_key_at_cap(&name.key, sums);
+    let classes = index.classes.iter().filter(|(class, _)| can_pass(class, &name.class, index, sums));
     classes.filter_map(move |(_, class)| match key_is_at_cap {
         true => class.keys.get(&name.key).map(|group| &group.holders),
         false => Some(&class.holders),

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use fleetcap_proto::{Moment, SlotName, SlotRef, bounds::MAX_CONCURRENT};
+use fleetcap_proto::{Moment, SlotName, SlotRef, bounds::MAX_RATE};
 
 use super::{
     LedgerAccess,
@@ -35,6 +35,9 @@ impl Search {
         index: &mut SlotIndex,
         access: &mut LedgerAccess,
     ) -> bool {
+        // Permits can be free while callers wait, if they are too few for a cost.
+        let gathered = if index.counts_cost { access.sums().free_for(name) } else { 0 };
+        let callers = callers.saturating_sub(gathered.into()).max(1);
         loop {
             let loads = sources(name, index, access.sums()).map(|holders| holders.load);
             let (recalls, expected) =
@@ -49,7 +52,7 @@ impl Search {
             self.recall(
                 now,
                 lender.id,
-                lacking.min(callers).min(MAX_CONCURRENT.into()) as u32,
+                lacking.min(callers).min(MAX_RATE.into()) as u32,
                 None,
                 index,
                 access,

@@ -69,6 +69,8 @@ pub struct Usage {
     pub hold_seconds: f64,
     pub in_flight: u32,
     pub seen_at: Moment,
+    /// That of the last caller to be first in line. 0 on a limit that counts calls.
+    pub cost: u32,
 }
 
 /// A place in line. The least is served first.
@@ -78,6 +80,8 @@ pub struct Rank {
     pub can_wait: bool,
     pub held: u64,
     pub since: Moment,
+    /// The fewest permits that are of use to it.
+    pub cost: u32,
 }
 
 impl SlotState {
@@ -114,10 +118,13 @@ impl SlotState {
         // Callers that retry have in effect been waiting since they were first refused.
         let since =
             if claim.wants.queued > 0 { claim.since() } else { claim.since().min(self.refusals.first_at) };
+        let cost = claim.next_cost();
         Some(match fairness {
-            Fairness::Callers if claim.knows_its_callers() => Rank { can_wait, held: 0, since },
-            Fairness::Callers => Rank { can_wait, held: 0, since: since.max(self.served_at) },
-            Fairness::Pods => Rank { can_wait, held: self.held.into(), since: since.max(self.served_at) },
+            Fairness::Callers if claim.knows_its_callers() => Rank { can_wait, held: 0, since, cost },
+            Fairness::Callers => Rank { can_wait, held: 0, since: since.max(self.served_at), cost },
+            Fairness::Pods => {
+                Rank { can_wait, held: self.held.into(), since: since.max(self.served_at), cost }
+            }
         })
     }
 
@@ -161,14 +168,19 @@ impl SlotState {
         self.allowance.map_or(u32::MAX, |most| most.saturating_sub(access.ledger().held_by(self.id.lease)))
     }
 
-    /// Takes it out of line. Its queued callers wait for its own calls to end, and the rest are refused.
-    pub fn hold_back_if_at_allowance(&mut self, access: &mut LedgerAccess) {
-        if self.allowance_left(access) > 0 || self.claim.total() == 0 {
-            return;
-        }
+    /// Takes it out of line if its first caller could not be served however many permits came free, so that nobody waits
+    /// behind it in vain. Its queued callers wait for that to change, and the rest are refused.
+    pub fn hold_back_if_out_of_reach(&mut self, access: &mut LedgerAccess) {
+        let cost = self.claim.next_cost();
+        let cap = match () {
+            () if self.claim.total() == 0 => return,
+            () if self.allowance_left(access) < cost => Cap::Pod,
+            () if cost > 1 && (1..cost).contains(&access.sums().within_reach_of(&self.name)) => Cap::Limit,
+            () => return,
+        };
         if self.claim.wants.total() > self.claim.wants.queued || self.dialect == Dialect::First {
             let quiet = if self.dialect == Dialect::First { BRIEF_QUIET } else { Duration::ZERO };
-            access.refuse(self.id, self.claim.refuse(), Cap::Pod, quiet);
+            access.refuse(self.id, self.claim.refuse(), cap, 0, quiet);
         }
         self.claim.wish = 0;
         self.claim.blocked = self.claim.total() > 0;
@@ -218,12 +230,16 @@ impl Usage {
     }
 
     pub fn is_eager(&self) -> bool {
-        self.demand >= EAGER_DEMAND
+        self.demand >= EAGER_DEMAND * self.permits_per_call()
+    }
+
+    pub fn permits_per_call(&self) -> f64 {
+        self.cost.max(1).into()
     }
 
     /// About how far its load strays from its demand.
     pub fn spread(&self) -> f64 {
-        (self.demand + IDLE_DEMAND).sqrt()
+        ((self.demand + IDLE_DEMAND * self.permits_per_call()) * self.permits_per_call()).sqrt()
     }
 
     pub fn call_seconds(&self) -> f64 {

@@ -251,7 +251,7 @@ proptest! {
                 Step::Rejoin(sends_claims) => fleet.join(pod, Dialect::with_claims(sends_claims)),
                 Step::Configure(cap, by_caller) => {
                     fleet.ledger.configure(&capped(cap), false);
-                    fleet.allocator.configure(if by_caller { Fairness::Callers } else { Fairness::Pods });
+                    fleet.allocator.configure(if by_caller { Fairness::Callers } else { Fairness::Pods }, Default::default());
                 }
                 Step::Pass(millis) => fleet.pass(millis),
             }

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fleetcap_proto::{
     Dialect, LeaseId, Moment, SlotId, SlotName, SlotRef,
-    v1::{Borrow, Calls, Cap, Grant, Paused, Pushback, Report, Return, ToAgent},
+    bounds::MAX_BATCHES_PER_REPORT,
+    v1::{Borrow, Calls, Cap, Grant, Paused, Pushback, Report, Return, SpentPermits, ToAgent},
     whole_millis,
 };
 
@@ -210,7 +211,8 @@ impl LimitState {
             };
             self.allocator.handle_report(now, slot, report);
             self.update_allowance(slot);
-            self.expect_cooled(now, slot, report.cools_in_ms);
+            self.allocator.review_cost(slot, &mut LedgerAccess::new(&mut self.ledger, &mut self.orders));
+            self.expect_cooled(now, slot, report.cools_in_ms, &report.spent);
         }
     }
 
@@ -255,7 +257,7 @@ impl LimitState {
             .into_iter()
             .for_each(|name| self.allocator.handle_return(now, slot, name, returned));
         self.open_slots.entry(slot).and_modify(|reading| reading.in_flight = returned.in_flight);
-        self.expect_cooled(now, slot, returned.cools_in_ms);
+        self.expect_cooled(now, slot, returned.cools_in_ms, &returned.spent);
         Ok(())
     }
 
@@ -309,7 +311,7 @@ impl LimitState {
             self.closed.follow_window(limit.cooling(), &mut self.forecast);
             let in_force = limit.in_force();
             self.ledger.configure(&in_force, limit.is_obeyed());
-            self.allocator.configure(limit.settings().fairness);
+            self.allocator.configure(limit.settings().fairness, limit.settings().counts);
             self.reactions.configure(now, &in_force);
         }
     }
@@ -319,9 +321,21 @@ impl LimitState {
         self.allocator.set_allowance(slot, self.pods.allowance(slot.lease, self.ledger.sums().total().cap()));
     }
 
-    fn expect_cooled(&mut self, now: Moment, slot: SlotRef, in_millis: Option<u32>) {
-        let due = in_millis.map(|millis| now + Duration::from_millis(millis.into()));
-        self.ledger.name(slot).into_iter().for_each(|name| self.forecast.set(Holder::Slot(slot), name, due));
+    fn expect_cooled(
+        &mut self,
+        now: Moment,
+        slot: SlotRef,
+        first_in_ms: Option<u32>,
+        spent: &[SpentPermits],
+    ) {
+        let listed = spent.iter().take(MAX_BATCHES_PER_REPORT).map(|batch| (batch.left_ms, batch.permits));
+        let batches = listed.chain(first_in_ms.filter(|_| spent.is_empty()).map(|millis| (millis, 1)));
+        let batches: Vec<_> =
+            batches.map(|(millis, permits)| (now + Duration::from_millis(millis.into()), permits)).collect();
+        self.ledger
+            .name(slot)
+            .into_iter()
+            .for_each(|name| self.forecast.set(Holder::Slot(slot), name, &batches));
     }
 
     fn say_when_there_is_room(&mut self, now: Moment, cooling: Duration) {
@@ -332,7 +346,8 @@ impl LimitState {
             if let Order::Tell(slot, ToAgent::Saturated(refusal)) = order
                 && let Some(name) = self.ledger.name(*slot).filter(|_| refusal.cap() != Cap::Pod)
             {
-                let first = self.forecast.room_in(now, name, refusal.cap()).unwrap_or(cooling);
+                let lacking = self.allocator.last_cost(*slot).saturating_sub(self.ledger.free_for(*slot));
+                let first = self.forecast.room_in(now, name, refusal.cap(), lacking).unwrap_or(cooling);
                 let behind =
                     if refusal.cap() == Cap::Limit { cooling.mul_f64(turns) } else { Duration::ZERO };
                 refusal.room_in_ms = whole_millis(first + behind);
@@ -341,7 +356,7 @@ impl LimitState {
     }
 
     fn withdraw(&mut self, slot: SlotRef) {
-        self.expect_cooled(Moment::ZERO, slot, None);
+        self.expect_cooled(Moment::ZERO, slot, None, &[]);
         self.ledger.name(slot).into_iter().for_each(|name| self.allocator.leave(slot, name));
     }
 

@@ -10,6 +10,7 @@ use fleetcap_proto::{
         Attach, Calls, Close, Expired, OpenRefused, Opened, Paused, Pushback, Renew, Report, SpentPermits,
         ToAgent, ToLeader, Traffic,
     },
+    words::Counts,
 };
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
     proposals::PendingOpen,
     renewals::{Renewal, terms},
     sessions::{Introduction, check_lease_count},
-    slots::{SlotRequest, Verdict},
+    slots::{SlotRequest, Verdict, cost_refusal},
 };
 use crate::{
     fault::{Fault, parse_name},
@@ -53,10 +54,17 @@ impl Conversation<'_> {
             ToLeader::Traffic(traffic) => self.traffic(traffic)?,
             ToLeader::Pushback(pushback) => self.pushback(&pushback)?,
             ToLeader::CloseSlot(close) => self.close_slot(SlotRef::new(close.lease_id, close.slot))?,
-            ToLeader::Borrow(borrow) => {
+            ToLeader::Borrow(mut borrow) => {
                 let slot = SlotRef::new(borrow.lease_id, borrow.slot);
                 let Some(limit) = self.limit_of(slot.lease)? else { return Ok(()) };
-                match self.use_slot(&limit, slot, &borrow.class, &borrow.key)? {
+                if self.state.limits.get(&limit).is_some_and(|it| it.settings().counts == Counts::Calls) {
+                    borrow
+                        .claim
+                        .iter_mut()
+                        .for_each(|claim| (claim.costs, claim.highest_cost) = Default::default());
+                }
+                let highest_cost = borrow.claim.as_ref().map_or(0, |claim| claim.highest_cost);
+                match self.use_slot(&limit, slot, &borrow.class, &borrow.key, highest_cost)? {
                     Some(refusal) => self.turn_away(&limit, slot, refusal),
                     None => self.leader.limits.edit(&limit).borrow(self.now, slot, &borrow),
                 }
@@ -111,7 +119,12 @@ impl Conversation<'_> {
         }
         for (id, holdings) in leases {
             // A lease on a limit that the caller may no longer use is left to expire.
-            match self.state.leases.get(id).filter(|lease| access.allows_limit(&lease.limit)) {
+            match self
+                .state
+                .leases
+                .get(id)
+                .filter(|lease| access.allows_limit(&lease.limit, &self.state.limits))
+            {
                 Some(lease) => self.bind(id, &lease.limit, &holdings),
                 None => self.send(ToAgent::Expired(Expired { lease_id: id.0, forced: false })),
             }
@@ -140,7 +153,9 @@ impl Conversation<'_> {
             Some(lease) if lease.takes_permits() => {
                 let (access, dialect) =
                     (sessions.access(self.stream), sessions.introduction(self.stream).dialect);
-                limit.start_serving(self.now, id, dialect, |class| access.allows_class(class));
+                limit.start_serving(self.now, id, dialect, |class| {
+                    access.allows_class(class, name, &self.state.limits)
+                });
             }
             _ => {}
         }
@@ -149,7 +164,7 @@ impl Conversation<'_> {
     fn open(&mut self, limit: LimitName) -> Result<(), Fault> {
         let Leader { sessions, leases, proposals, .. } = self.leader;
         let access = sessions.access(self.stream).clone();
-        let allowed = access.check_may_open(&limit, leases.usage(&access.caller).leases);
+        let allowed = access.check_may_open(&limit, leases.usage(&access.caller).leases, &self.state.limits);
         let Introduction { agent, pod, capabilities, .. } = sessions.introduction(self.stream).clone();
         if let Err(fault) = allowed.and_then(|()| self.state.check_can_open(&limit, capabilities)) {
             self.refuse_open(&limit, &fault);
@@ -247,7 +262,7 @@ impl Conversation<'_> {
         }
         // Callers that are queued do not ask again, so this is how they learn that their class is gone.
         if let Some(refusal) =
-            self.use_slot(&limit, slot, &report.class, &report.key)?.filter(|_| report.waiting > 0)
+            self.use_slot(&limit, slot, &report.class, &report.key, 0)?.filter(|_| report.waiting > 0)
         {
             self.turn_away(&limit, slot, refusal);
         }
@@ -296,6 +311,7 @@ impl Conversation<'_> {
         slot: SlotRef,
         class: &str,
         key: &str,
+        highest_cost: u32,
     ) -> Result<Option<ToAgent>, Fault> {
         let Leader { sessions, leases, limits, proposals, .. } = self.leader;
         let known = (leases.get(slot.lease), limits.get(name), self.state.limits.get(name));
@@ -304,6 +320,7 @@ impl Conversation<'_> {
             slot,
             class,
             key,
+            is_allowed: sessions.access(self.stream).allows_class(class, name, &self.state.limits),
             access: sessions.access(self.stream),
             lease,
             slots_of_caller: leases.usage(&lease.caller).slots,
@@ -322,7 +339,7 @@ impl Conversation<'_> {
                 );
             }
         }
-        Ok(None)
+        Ok(cost_refusal(slot, class, key, highest_cost, record.settings()).map(ToAgent::Saturated))
     }
 
     fn turn_away(&mut self, limit: &LimitName, slot: SlotRef, refusal: ToAgent) {
@@ -348,7 +365,10 @@ impl Conversation<'_> {
         let sessions = &self.leader.sessions;
         match self.leader.leases.get(id) {
             Some(lease) if sessions.stream_of(id) == Some(self.stream) => Ok(Some(lease.limit.clone())),
-            Some(lease) if !lease.ending && sessions.access(self.stream).allows_limit(&lease.limit) => {
+            Some(lease)
+                if !lease.ending
+                    && sessions.access(self.stream).allows_limit(&lease.limit, &self.state.limits) =>
+            {
                 Err(Fault::invalid("lease_id", format!("lease {} is not attached to this stream", id.0)))
             }
             _ => Ok(None),

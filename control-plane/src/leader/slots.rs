@@ -19,6 +19,8 @@ pub struct SlotRequest<'a> {
     pub slot: SlotRef,
     pub class: &'a str,
     pub key: &'a str,
+    /// Whether the caller may use the class.
+    pub is_allowed: bool,
     pub access: &'a Access,
     pub lease: &'a LeaseState,
     /// Over all the caller's agents.
@@ -37,7 +39,7 @@ pub enum Verdict {
 impl SlotRequest<'_> {
     pub fn judge(&self, limit: &LimitState, settings: &Settings) -> Result<Verdict, Fault> {
         let &Self { slot, class, key, access, lease, .. } = self;
-        let (unauthorized, defined) = (!access.allows_class(class), settings.has_class(class));
+        let (unauthorized, defined) = (!self.is_allowed, settings.has_class(class));
         let refused = Verdict::Refused(Saturated {
             lease_id: slot.lease.0,
             slot: slot.slot.0,
@@ -46,7 +48,7 @@ impl SlotRequest<'_> {
             unknown_class: !unauthorized && !defined,
             refused: None,
             cap: Cap::Pod.into(),
-            room_in_ms: 0,
+            ..Default::default()
         });
         if unauthorized {
             return Ok(refused);
@@ -68,4 +70,23 @@ impl SlotRequest<'_> {
             && self.records < MAX_RECORDS;
         Ok(if defined && has_room && lease.takes_permits() { Verdict::MayOpen(name) } else { refused })
     }
+}
+
+/// The answer to a borrow, if one of its callers costs more than the slot can ever have. A cap of 0 only pauses calls.
+pub fn cost_refusal(
+    slot: SlotRef,
+    class: &str,
+    key: &str,
+    highest_cost: u32,
+    settings: &Settings,
+) -> Option<Saturated> {
+    let max_cost = (highest_cost > 1)
+        .then(|| settings.max_cost(class, key))
+        .filter(|most| (1..highest_cost).contains(most))?;
+    Some(Saturated {
+        lease_id: slot.lease.0,
+        slot: slot.slot.0,
+        max_cost: Some(max_cost),
+        ..Default::default()
+    })
 }

@@ -72,7 +72,7 @@ impl ClosedLeases {
         let mut names = Vec::new();
         while let Some(first) = self.batches.first_entry().filter(|first| now >= first.key().0) {
             let ((_, Closing { index, .. }, place), permits) = first.remove_entry();
-            forecast.set(Holder::Closed(index, place), &permits.name, None);
+            forecast.set(Holder::Closed(index, place), &permits.name, &[]);
             names.push(permits.name.clone());
             ledger.free_spent(permits);
             match self.left.remove(&index) {
@@ -114,7 +114,7 @@ impl ClosedLeases {
         forecast.set(
             Holder::Closed(closing.index, place),
             &permits.name,
-            Some(due).filter(|_| permits.permits() > 0),
+            (permits.permits() > 0).then_some((due, permits.permits())).as_slice(),
         );
         self.restore_ends = (permits.permits() == UNCAPPED).then_some(due).or(self.restore_ends);
         self.batches.insert((due, closing, place), permits);

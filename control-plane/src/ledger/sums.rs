@@ -174,6 +174,19 @@ impl Sums {
         self.total.cap().min(self.class_terms(&name.class).max).min(self.key_cap(&name.key))
     }
 
+    /// The most that a slot could be granted if every permit came back, under the soft caps and reservations of now.
+    pub fn within_reach_of(&self, name: &SlotName) -> u32 {
+        let others = self.classes.iter().filter(|(class, _)| **class != name.class);
+        let of_limit =
+            others.fold(self.total.usable_cap(), |left, (_, class)| left.saturating_sub(class.kept()));
+        of_limit.min(self.class_terms(&name.class).max).min(self.usable_key_cap(&name.key))
+    }
+
+    /// What a class lacks of the reservation that is kept for it.
+    pub fn withheld_for(&self, class: &str) -> u32 {
+        self.classes.get(class).map_or(0, |class| class.lacks(class.kept()))
+    }
+
     pub fn class_terms(&self, class: &str) -> ClassTerms {
         self.classes
             .get(class)
