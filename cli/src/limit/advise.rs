@@ -14,20 +14,27 @@ pub fn describe(advice: &AdviseLimitResponse) -> String {
     )];
     if let Some(calls) = advice.suggested {
         let (needed, cap) = (advice.concurrency(), limit.cap_or_rate());
+        let calls_needed = needed / advice.mean_cost.filter(|cost| *cost > 0.0).unwrap_or(1.0);
         let suggested = match limit.max_rate().parse::<Rate>() {
             Ok(rate) => {
                 lines.push(format!(
-                    "busiest    {needed:.1} calls in one of the rate's windows and its margin"
+                    "busiest    {calls_needed:.1} calls in one of the rate's windows and its margin"
                 ));
                 Rate { calls, ..rate }.to_string()
             }
             Err(_) => {
-                lines.extend(littles_law(advice));
+                lines.extend(littles_law(advice, calls_needed));
                 calls.to_string()
             }
         };
+        lines.extend(
+            advice.mean_cost.map(|cost| {
+                format!("cost       {calls_needed:.1} calls × {cost:.1} on average = {needed:.1}")
+            }),
+        );
+        let times_cost = advice.mean_cost.map(|cost| format!(" × {cost:.1}")).unwrap_or_default();
         lines.extend([
-            format!("headroom   2 × √{needed:.1} = {:.1}", advice.headroom()),
+            format!("headroom   2 × √{calls_needed:.1}{times_cost} = {:.1}", advice.headroom()),
             format!("suggested  {suggested} (the cap is {cap}), if the vendor allows so many"),
         ]);
         lines.extend(advice.load.map(|load| {
@@ -39,7 +46,7 @@ pub fn describe(advice: &AdviseLimitResponse) -> String {
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
-fn littles_law(advice: &AdviseLimitResponse) -> [String; 3] {
+fn littles_law(advice: &AdviseLimitResponse, calls: f64) -> [String; 3] {
     let [p95, longest] = [advice.hold_p95, advice.hold_longest].map(|time| to_std(time).as_secs_f64());
     let last_minute = advice
         .recent_hold_p95
@@ -48,6 +55,6 @@ fn littles_law(advice: &AdviseLimitResponse) -> [String; 3] {
     [
         format!("rate       {rate:.1} calls/s in the busiest 10 s ({:.1} on average)", advice.mean_rate()),
         format!("hold time  {p95:.3} s at p95 ({longest:.3} s at most){}", last_minute.unwrap_or_default()),
-        format!("in flight  {rate:.1} calls/s × {p95:.3} s = {:.1}, by Little's law", advice.concurrency()),
+        format!("in flight  {rate:.1} calls/s × {p95:.3} s = {calls:.1}, by Little's law"),
     ]
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fleetcap_proto::v1::{Class, Limit, SetLimitRequest};
 use serde::Serialize;
-use serde_saphyr::{DoubleQuoted, FlowMap};
+use serde_saphyr::{DoubleQuoted, FlowMap, FlowSeq};
 
 use crate::output::to_std;
 
@@ -22,6 +22,10 @@ struct Entry {
     max_rate: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rate_margin: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    counts: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    also: Option<FlowSeq<Vec<DoubleQuoted<String>>>>,
     lease_ttl: String,
     grace: String,
     on_outage: Option<String>,
@@ -93,6 +97,8 @@ impl From<SetLimitRequest> for Entry {
             classes,
             per_key_max,
             key_overrides,
+            counts,
+            also,
             clear: _,
             if_version: _,
             revert_after: _,
@@ -108,6 +114,8 @@ impl From<SetLimitRequest> for Entry {
             max_concurrent,
             max_rate,
             rate_margin: rate_margin.map(Some).map(spell),
+            counts,
+            also: (!also.is_empty()).then(|| FlowSeq(also.into_iter().map(DoubleQuoted).collect())),
             lease_ttl,
             grace,
             on_outage,

@@ -40,6 +40,8 @@ struct Entry {
     #[serde(default, alias = "onOutage", alias = "on-outage")]
     on_outage: Option<String>,
     mode: Option<String>,
+    counts: Option<String>,
+    also: Option<Vec<String>>,
     fairness: Option<String>,
     #[serde(default, alias = "onPushback", alias = "on-pushback")]
     on_pushback: Option<String>,
@@ -139,6 +141,8 @@ impl Entry {
             pushback_scope: self.pushback_scope,
             max_pause: self.max_pause.map(|time| time.0.try_into()).transpose()?,
             min_concurrent: count(self.min_concurrent),
+            counts: self.counts,
+            also: self.also.unwrap_or_default(),
             classes: self.classes.into_iter().flatten().map(class).collect(),
             per_key_max: count(self.per_key_max),
             key_overrides: overrides.collect::<anyhow::Result<_>>()?,

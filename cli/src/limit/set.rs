@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, bail, ensure};
 use fleetcap_proto::{
     LimitName, Rate,
-    bounds::MAX_CONCURRENT,
+    bounds::{MAX_CONCURRENT, MAX_RATE},
     v1::{Class, SetLimitRequest},
 };
 
@@ -18,13 +18,15 @@ use crate::values::Time;
       --classes interactive:reserved=24,lendable=12 --classes background:reserved=6,max=12
   fleetcap limit set fraud-vendor --on-pushback adapt --min-concurrent 5
   fleetcap limit set geocoder --max-rate 120/1m
+  fleetcap limit set llm-tokens --max-rate 90000/1m --counts cost
+  fleetcap limit set llm --max-concurrent 8 --also llm-requests,llm-tokens
   fleetcap limit set inventory-db --clear classes
   fleetcap limit set fraud-vendor --max-concurrent 10 --for 1h")]
 pub struct Args {
     /// 1 to 63 of a-z 0-9 . _ -
     name: LimitName,
     /// The cap on calls in flight across the fleet. 0 pauses all calls
-    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = count(0, MAX_CONCURRENT))]
     max_concurrent: Option<u32>,
     /// In place of that: the most calls that begin in any window, such as 120/1m or 10/s
     #[arg(long, value_name = "CALLS/WINDOW", conflicts_with = "max_concurrent", allow_hyphen_values = true)]
@@ -32,6 +34,12 @@ pub struct Args {
     /// Added to a rate's window, for calls that reach the vendor late [on creation: 2% of it, and at least 50ms]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     rate_margin: Option<prost_types::Duration>,
+    /// What a call takes: one permit, or as many as its cost. It cannot be changed later [on creation: calls]
+    #[arg(long, value_name = "WHAT", value_parser = ["calls", "cost"], ignore_case = true)]
+    counts: Option<String>,
+    /// Up to four other limits that each call on this one counts against. They replace all its links
+    #[arg(long, value_name = "LIMIT", value_delimiter = ',', value_parser = |name: &str| name.trim().parse::<LimitName>())]
+    also: Vec<LimitName>,
     /// How long a pod admits calls after its last renewal [on creation: 10s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     lease_ttl: Option<prost_types::Duration>,
@@ -57,13 +65,13 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     max_pause: Option<prost_types::Duration>,
     /// The fewest calls that adapt allows [on creation: 1]
-    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls().range(1..))]
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = count(1, MAX_RATE))]
     min_concurrent: Option<u32>,
     /// A class, with any of reserved, lendable, max and share. Give it for each: they replace all the classes
     #[arg(long, visible_alias = "class", value_name = "NAME[:FIELD=N,...]", value_parser = parse_class)]
     classes: Vec<Class>,
     /// The cap for each key
-    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = calls())]
+    #[arg(long, value_name = "CALLS", allow_negative_numbers = true, value_parser = count(0, MAX_RATE))]
     per_key_max: Option<u32>,
     /// A key's own cap. Give it for each: they replace all the overrides
     #[arg(long, visible_alias = "key-override", value_name = "KEY=CALLS", value_parser = parse_override)]
@@ -99,6 +107,8 @@ impl Args {
             pushback_scope: self.pushback_scope,
             max_pause: self.max_pause,
             min_concurrent: self.min_concurrent,
+            counts: self.counts,
+            also: self.also.iter().map(LimitName::to_string).collect(),
             classes: self.classes,
             per_key_max: self.per_key_max,
             key_overrides,
@@ -109,8 +119,8 @@ impl Args {
     }
 }
 
-fn calls() -> clap::builder::RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(0..=i64::from(MAX_CONCURRENT))
+fn count(least: u32, most: u32) -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(i64::from(least)..=i64::from(most))
 }
 
 fn parse_duration(text: &str) -> anyhow::Result<prost_types::Duration> {

@@ -95,7 +95,11 @@ fn state(limit: &Limit) -> String {
 
 fn later_settings(limit: &Limit) -> String {
     let given = Limit { reverts_to: None, ..limit.clone() }.into_settings().without_later_defaults();
+    let listed = |names: &[String]| (!names.is_empty()).then(|| names.join(", "));
     let settings = [
+        ("counts", given.counts),
+        ("also", listed(&given.also)),
+        ("linked from", listed(&limit.linked_from)),
         ("rate_margin", given.rate_margin.map(Some).map(setting)),
         ("on_pushback", given.on_pushback),
         ("pushback_scope", given.pushback_scope),

@@ -39,6 +39,8 @@ struct Period {
     calls: u64,
     /// Of those.
     refused: u64,
+    /// The sum of their costs, on a limit that counts that.
+    cost: u64,
     /// Those that were pushed back or timed out.
     troubled: u64,
     /// The most calls in ten seconds.
@@ -59,6 +61,7 @@ impl PastHour {
             let period = periods.back_mut().expect("there is one now");
             period.calls = period.calls.saturating_add(u64::from(calls.admitted) + u64::from(calls.refused));
             period.refused = period.refused.saturating_add(calls.refused.into());
+            period.cost = period.cost.saturating_add(calls.admitted_cost).saturating_add(calls.refused_cost);
             period.troubled =
                 period.troubled.saturating_add(u64::from(calls.pushed_back) + u64::from(calls.timed_out));
             period.busiest_stretch = period.busiest_stretch.max(recent_calls);
@@ -101,8 +104,11 @@ impl PastHour {
             return advice;
         };
         let in_window = limit.settings().window().map(|it| busiest_window(periods(), it.cooling(), window));
-        let concurrency = in_window.unwrap_or(peak_rate * p95.as_secs_f64());
-        let headroom = 2.0 * concurrency.sqrt();
+        advice.mean_cost =
+            shown.counts_cost().then(|| sum(|period| period.cost) as f64 / calls.max(1) as f64);
+        let cost = advice.mean_cost.filter(|cost| *cost > 0.0).unwrap_or(1.0);
+        let concurrency = cost * in_window.unwrap_or(peak_rate * p95.as_secs_f64());
+        let headroom = 2.0 * (cost * concurrency).sqrt();
         (advice.hold_p95, advice.hold_longest) = (p95.try_into().ok(), longest.try_into().ok());
         (advice.concurrency, advice.headroom) = (Some(concurrency), Some(headroom));
         let suggested = ((concurrency + headroom).ceil() as u32).max(1);
@@ -118,9 +124,10 @@ impl PastHour {
         let busiest_minute = periods().map(|period| period.calls).max().unwrap_or(0);
         let at_once = (rate(busiest_minute, window.min(PERIOD)) * mean).max(recent.call_rate() * recent_mean);
         let load = in_window.unwrap_or(at_once);
-        advice.load = Some(load);
-        advice.refused_at_cap = Some(part_refused(load, limit.settings().cap()));
-        advice.refused_at_suggested = Some(part_refused(load, suggested));
+        let refused_at = |cap: u32| Some(part_refused(load, (f64::from(cap) / cost) as u32));
+        advice.load = Some(cost * load);
+        (advice.refused_at_cap, advice.refused_at_suggested) =
+            (refused_at(limit.settings().cap()), refused_at(suggested));
         if recent_mean >= SLOWER * mean && in_window.is_none() {
             let [now, before] = [recent_mean, mean].map(Duration::from_secs_f64).map(figures::time);
             advice.warnings.push(format!(

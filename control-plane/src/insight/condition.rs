@@ -31,6 +31,10 @@ pub struct Facts<'a> {
     /// A rate's change is enforced only once a window has passed. That begins when every pod has acknowledged it.
     pub awaits_a_window: bool,
     pub window_left: Option<Duration>,
+    /// So is a new link.
+    pub awaits_links: bool,
+    /// The link that has refused most of late, with its calls.
+    pub refusing_link: Option<(&'a str, Activity)>,
     /// A pod, and a setting that it cannot obey.
     pub outdated: Option<(&'a str, &'a str)>,
     pub has_leases: bool,
@@ -44,13 +48,15 @@ pub fn summarise(limit: &v1::Limit, facts: &Facts) -> (Condition, String) {
     // A rate's spent permits outlive their leases.
     let is_used = facts.has_leases || limit.in_flight() > 0;
     let trouble = of_settings(limit, facts).or_else(|| of_answers(limit, &recent));
-    trouble.or_else(|| of_room(limit, &recent, facts)).unwrap_or_else(|| match is_used {
-        true => {
-            let (calls, cap) = (limit.in_flight(), limit.cap_or_rate());
-            let state = if limit.max_rate.is_some() { "spent" } else { "in use" };
-            (Condition::Healthy, format!("Healthy: {calls} of {cap} {state}{}", and_refused(&recent)))
+    trouble.or_else(|| of_room(limit, &recent, facts)).or_else(|| of_links(facts)).unwrap_or_else(|| {
+        match is_used {
+            true => {
+                let (calls, cap) = (limit.in_flight(), limit.cap_or_rate());
+                let state = if limit.max_rate.is_some() { "spent" } else { "in use" };
+                (Condition::Healthy, format!("Healthy: {calls} of {cap} {state}{}", and_refused(&recent)))
+            }
+            false => (Condition::Unused, "Unused: no pod has a lease".into()),
         }
-        false => (Condition::Unused, "Unused: no pod has a lease".into()),
     })
 }
 
@@ -94,6 +100,19 @@ fn of_settings(limit: &v1::Limit, facts: &Facts) -> Finding {
             ),
         ),
         () if facts.awaits_a_window => (Condition::Tightening, of_new_window(limit, facts)),
+        () if facts.awaits_links => {
+            let when = facts.window_left.map_or("once every pod has heard of them".into(), |left| {
+                format!("in {} s", left.as_secs() + 1)
+            });
+            (
+                Condition::Tightening,
+                format!("Tightening: its new links are enforced {when}{}", and_held(limit)),
+            )
+        }
+        () if is_lowering && limit.counts_cost() && (limit.max_rate.is_some() || states.recalling() > 0) => (
+            Condition::Lowering,
+            format!("Lowering to {cap}: calls that cost {} still count{}", limit.granted(), and_held(limit)),
+        ),
         () if is_lowering && limit.max_rate.is_some() => (
             Condition::Lowering,
             format!(
@@ -195,8 +214,7 @@ fn of_answers(limit: &v1::Limit, recent: &Activity) -> Finding {
 fn of_room(limit: &v1::Limit, recent: &Activity, facts: &Facts) -> Finding {
     let (cap, demand, silent) =
         (limit.cap(), limit.demand(), limit.permit_states.unwrap_or_default().silent());
-    let is_refusing =
-        recent.refused() > FEW_CALLS && recent.part_of_offered(recent.refused()) >= MANY_REFUSED;
+    let is_refusing = is_refusing(recent);
     let is_short = limit.saturated() && (is_refusing || limit.waiting() > 0);
     let caps_keys = limit.keys() > 0 && (limit.per_key_max.is_some() || !limit.key_overrides.is_empty());
     // One class or key can want more than the whole cap, and leave most of that unused.
@@ -221,6 +239,17 @@ fn of_room(limit: &v1::Limit, recent: &Activity, facts: &Facts) -> Finding {
         }
         _ => return None,
     })
+}
+
+/// Where the limit has room, and its calls are refused by a link.
+fn of_links(facts: &Facts) -> Finding {
+    let (link, recent) = facts.refusing_link.filter(|(_, recent)| is_refusing(recent))?;
+    let part = percent(recent.part_of_offered(recent.refused()));
+    Some((Condition::HeldBack, format!("Held back by a link: \"{link}\" refuses {part} of its calls")))
+}
+
+fn is_refusing(recent: &Activity) -> bool {
+    recent.refused() > FEW_CALLS && recent.part_of_offered(recent.refused()) >= MANY_REFUSED
 }
 
 fn slowness(recent: &Activity, facts: &Facts) -> Option<String> {

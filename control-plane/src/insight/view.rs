@@ -21,6 +21,7 @@ use crate::{
 
 const BUSIEST_KEYS: usize = 10;
 const OUTDATED_PODS: usize = 10;
+const LINKING_LIMITS: usize = 10;
 const KEY_PAUSES: usize = 10;
 const PODS_PER_SAMPLE: usize = 10;
 
@@ -51,6 +52,8 @@ impl View<'_> {
         let (worst_case, unleased_calls) = self.outage_caps(limit).unzip();
         let activity = traffic.and_then(|log| log.recent.activity(self.now));
         let mut pauses = self.pauses(name).peekable();
+        let limits = &self.state.limits;
+        let linking = limits.linking_to(name).filter(|other| limits.has_link(other.as_str(), name));
         let shown = v1::Limit {
             activity,
             recently_refused: Some(activity.unwrap_or_default().refused()),
@@ -76,6 +79,7 @@ impl View<'_> {
             would_refuse: Some(refusals.would_refuse),
             class_usage: self.class_usage(name, limit),
             keys: Some(leased.map_or(0, |leased| leased.ledger().sums().key_count()) as u32),
+            linked_from: linking.take(LINKING_LIMITS).map(LimitName::to_string).collect(),
             ..show_limit(name, limit)
         };
         let facts = Facts {
@@ -84,6 +88,13 @@ impl View<'_> {
                 .and_then(|it| it.closed_leases().restore_ends())
                 .map(|at| at.since(self.now)),
             awaits_a_window: limit.awaits_a_window(),
+            awaits_links: limit.loosest.lacks_links_for.is_some(),
+            refusing_link: limit
+                .settings()
+                .also
+                .iter()
+                .filter_map(|link| self.refusals_on(link))
+                .max_by_key(|(_, it)| it.refused()),
             window_left: leased.and_then(LimitState::window_passes_at).map(|at| at.since(self.now)),
             outdated: self.outdated(limit).next(),
             has_leases: !limit.leases.is_empty(),
@@ -171,6 +182,10 @@ impl View<'_> {
             paused: self.pauses(name).next().is_some_and(|pause| pause.key.is_none()),
             largest: holders.into_iter().take(PODS_PER_SAMPLE).filter_map(with_pod).collect(),
         })
+    }
+
+    fn refusals_on<'a>(&self, name: &'a LimitName) -> Option<(&'a str, v1::Activity)> {
+        Some((name.as_str(), self.insight.traffic.get(name)?.recent.activity(self.now)?))
     }
 
     /// The whole limit's comes first.

@@ -61,7 +61,10 @@ impl Reactions {
     }
 
     pub fn handle_report(&mut self, now: Moment, calls: &v1::Calls, held: u32) {
-        self.target.iter_mut().for_each(|target| target.handle_report(now, calls.ok, calls.signals, held));
+        if let Some(target) = &mut self.target {
+            target.note_costs(calls.admitted, calls.admitted_cost);
+            target.handle_report(now, calls.ok, calls.signals, held);
+        }
     }
 
     pub fn resume(&mut self, now: Moment) {

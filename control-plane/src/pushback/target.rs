@@ -2,7 +2,7 @@
 //!
 //! When the evidence says that it has too many, the target falls: back to where it was if it has just been raised,
 //! and otherwise by a tenth. It rises again only once enough calls have ended well to make up for those that were turned
-//! away: first by one, and then by steps that double.
+//! away: first by one, and then by steps that double. With costs, one is the permits of an average call.
 
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ const IDLE_RAISE_INTERVAL: Duration = Duration::from_secs(10);
 const REPORT_TIME: Duration = Duration::from_secs(1);
 /// No report is later than this.
 const LATEST_REPORT: Duration = Duration::from_millis(2_500);
+/// About how many calls the average cost is taken over.
+const CALLS_IN_MEAN_COST: f64 = 50.0;
 
 #[derive(Default)]
 pub struct SoftTarget {
@@ -38,6 +40,8 @@ pub struct SoftTarget {
     level: Option<u32>,
     least: u32,
     cap: u32,
+    /// Of an average call. 0 on a limit that counts calls.
+    mean_cost: f64,
     run: DenseRun,
     rise: ThinRise,
     trickle: Trickle,
@@ -82,6 +86,14 @@ impl SoftTarget {
         }
     }
 
+    pub fn note_costs(&mut self, calls: u32, sum: u64) {
+        if calls > 0 && sum > 0 {
+            let calls = f64::from(calls);
+            let weight = if self.mean_cost == 0.0 { 1.0 } else { calls / (calls + CALLS_IN_MEAN_COST) };
+            self.mean_cost += weight * (sum as f64 / calls - self.mean_cost);
+        }
+    }
+
     /// `held` is how many permits the pods have, which is at least the calls in flight.
     pub fn handle_report(&mut self, now: Moment, ok: u32, signals: u32, held: u32) {
         self.count_ok(now);
@@ -107,7 +119,7 @@ impl SoftTarget {
         }
         self.signal_time = now.since(began).min(LONGEST_SIGNAL_TIME);
         let is_wary = self.raised_from.is_some() || (self.level.is_some() && began < self.wary_until);
-        let is_dense = self.run.note_signal(ok_before, held, self.trickle.part(), is_wary);
+        let is_dense = self.run.note_signal(ok_before, held / self.one_call(), self.trickle.part(), is_wary);
         if self.run.signals == 1 {
             self.before_run = self.raised_from.filter(|_| began >= self.changed_at);
         }
@@ -129,16 +141,17 @@ impl SoftTarget {
         let Some(level) = self.level.filter(|_| now >= self.changed_at + RAISE_INTERVAL) else {
             return;
         };
-        let longest_step = level.isqrt().max(level / 4);
+        let one_call = self.one_call();
+        let longest_step = ((level / one_call).max(1).isqrt() * one_call).max(level / 4);
         // A steady load varies by about its square root.
-        let is_idle =
-            demand + 2.0 * demand.sqrt() < level.into() || now >= self.used_at + IDLE_RAISE_INTERVAL;
+        let is_idle = demand + 2.0 * (demand * f64::from(one_call)).sqrt() < level.into()
+            || now >= self.used_at + IDLE_RAISE_INTERVAL;
         let step = if is_idle {
             (now >= self.changed_at + IDLE_RAISE_INTERVAL).then_some(longest_step)
         } else {
             let step = self
                 .raised_from
-                .map_or(1, |before| (2 * level.saturating_sub(before)).clamp(1, longest_step));
+                .map_or(one_call, |before| (2 * level.saturating_sub(before)).clamp(one_call, longest_step));
             (now >= self.changed_at + RAISE_INTERVAL + self.time_to_tell() && self.has_rested(now, level))
                 .then_some(step)
         };
@@ -168,7 +181,7 @@ impl SoftTarget {
     }
 
     fn has_rested(&self, now: Moment, level: u32) -> bool {
-        let calls_each = self.ok_since_change / f64::from(level);
+        let calls_each = self.ok_since_change * f64::from(self.one_call()) / f64::from(level);
         let has_made_up =
             self.raised_from.is_some() || self.ok_since_change >= OK_PER_SIGNAL * f64::from(self.cost);
         // A class's or a key's cap can keep a rate's calls few, so there the windows count too.
@@ -194,7 +207,12 @@ impl SoftTarget {
     }
 
     fn within_bounds(&self, level: u32) -> Option<u32> {
-        Some(level.max(self.least)).filter(|level| *level < self.cap)
+        Some(level.max(self.least).max(self.one_call())).filter(|level| *level < self.cap)
+    }
+
+    /// In permits.
+    fn one_call(&self) -> u32 {
+        (self.mean_cost as u32).clamp(1, self.cap.max(1))
     }
 
     fn count_ok(&mut self, now: Moment) {

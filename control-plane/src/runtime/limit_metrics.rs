@@ -10,14 +10,17 @@ pub type LimitReading = (v1::Limit, Option<CallCounts>);
 
 type Reading = fn(&v1::Limit) -> Option<u32>;
 
-/// A node that does not lead knows only the first four.
-const LIMIT_GAUGES: [(&str, &str, Reading); 15] = [
+/// A node that does not lead knows only the first five.
+const LIMIT_GAUGES: [(&str, &str, Reading); 16] = [
     ("fleetcap_limit_max_concurrent", "The cap.", |limit| limit.max_concurrent),
     ("fleetcap_limit_max_rate", "The most calls in a rate's window.", |limit| Some(rate(limit)?.calls)),
     ("fleetcap_limit_window_seconds", "That window, rounded down.", |limit| {
         Some(rate(limit)?.window.as_secs() as u32)
     }),
     ("fleetcap_limit_observing", "1 under observe.", |limit| Some(limit.is_observing().into())),
+    ("fleetcap_limit_counts_cost", "1 if a call takes as many permits as its cost.", |limit| {
+        Some(limit.counts_cost().into())
+    }),
     ("fleetcap_limit_granted", "Permits that pods hold.", |limit| limit.granted),
     ("fleetcap_limit_in_flight", "Calls running, or in a rate's window, as pods last reported.", |limit| {
         limit.in_flight
@@ -111,6 +114,13 @@ pub fn register(registry: &Registry, readings: &[LimitReading]) -> prometheus::R
         }
         registry.register(Box::new(gauges))?;
     }
+    let links =
+        Opts::new("fleetcap_limit_link", "1 for each other limit that the limit's calls count against.");
+    let links = IntGaugeVec::new(links, &["limit", "link"])?;
+    for limit in limits() {
+        limit.also.iter().for_each(|link| links.with_label_values(&[&limit.name, link]).set(1));
+    }
+    registry.register(Box::new(links))?;
     register_leaders_own(
         registry,
         readings.iter().filter_map(|(limit, calls)| Some((limit, calls.as_ref()?))),
