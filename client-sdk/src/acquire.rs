@@ -10,7 +10,7 @@ use std::{
 use fleetcap_agent::{
     admission::{Admission, Source, Step, Tickets},
     clock::{Clock, SystemClock},
-    pool::{self, LeaseGuard, LeaseStatus},
+    pool::{self, LeaseGuard, LeaseStatus, PoolGroup},
 };
 use fleetcap_proto::Moment;
 
@@ -19,17 +19,21 @@ use crate::{Bulkhead, Permit, Reason, Refusal};
 const LEASE_WAIT: Duration = Duration::from_secs(30);
 
 impl Bulkhead {
-    /// Waits up to 30 s for a valid lease, which need not have any permits. Calling it is optional.
+    /// Waits up to 30 s for a valid lease on the limit and on each of its links, which need not have any permits. Calling it is optional.
     ///
     /// Cancelling it has no effect.
     pub async fn wait_for_lease(&self) -> Result<(), Refusal> {
         if let Some(pool) = self.state.source.pool() {
             tokio::select! {
-                () = until_answered(&pool.group.guard) => {}
+                () = until_all_answered(&pool.group) => {}
                 () = self.state.timers.sleep(LEASE_WAIT) => {}
             }
         }
-        self.state.source.check(SystemClock.now()).map_err(|refusal| self.refusal(Reason::of(refusal)))
+        let (source, now) = (&self.state.source, SystemClock.now());
+        source.check(now).map_err(|refusal| self.refusal(Reason::of(refusal)))?;
+        source
+            .check_links(now)
+            .map_err(|(refusal, limit)| Refusal { limit, ..self.refusal(Reason::of(refusal)) })
     }
 
     /// Takes a permit that this pod already has. It never waits, but a miss asks the leader for one, so that a
@@ -92,7 +96,7 @@ impl Bulkhead {
                 timer_is_for = None;
             }
         });
-        outcome.await.map_err(|refusal| self.refuse_at(refusal, admission.cap_met()))
+        outcome.await.map_err(|refused| self.refuse_at(refused))
     }
 
     /// The usual case: no deadline, and an idle permit.
@@ -111,13 +115,11 @@ impl Bulkhead {
     #[cold]
     fn try_slowly(&self) -> Result<Permit, Refusal> {
         let now = SystemClock.now();
-        let outcome = if now >= self.give_up_at(now) {
-            Err(pool::Refusal::Deadline)
-        } else {
-            self.state.source.try_acquire(now)
-        };
-        let refuse = |refusal| self.refuse_at(refusal, self.state.source.cap_met_by_try(now));
-        Ok(self.permit(self.note_wait(outcome.map_err(refuse)?, now)))
+        if now >= self.give_up_at(now) {
+            return Err(self.refuse(pool::Refusal::Deadline));
+        }
+        let outcome = self.state.source.try_acquire(self.waits.cost, now);
+        Ok(self.permit(self.note_wait(outcome.map_err(|refused| self.refuse_at(refused))?, now)))
     }
 
     /// The last moment at which a call would have enough of its deadline left.
@@ -135,6 +137,13 @@ impl Bulkhead {
     #[inline(always)]
     fn permit(&self, tickets: Tickets) -> Permit {
         Permit::new(self.state.for_permit(), tickets)
+    }
+}
+
+async fn until_all_answered(group: &PoolGroup) {
+    until_answered(&group.guard).await;
+    for group in group.linked_groups() {
+        until_answered(&group.guard).await;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::mpsc, time::Duration};
 
-use fleetcap_agent::link::Link;
+use fleetcap_agent::{link::Link, pool::PodCaps};
 use fleetcap_proto::{
     LimitName,
     bounds::{MAX_CONCURRENT, MAX_POD_NAME_BYTES},
@@ -149,20 +149,16 @@ impl ClientBuilder {
         let metrics = Metrics::new().map_err(|problem| error("metrics", problem))?;
         let cancel_linger = self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER);
 
+        let caps = PodCaps { local: self.local_caps.clone(), outage: self.outage_caps };
         let (link, handle) = servers
-            .map(|(servers, credentials)| Link::new(servers, credentials, name, self.program, cancel_linger))
+            .map(|(servers, credentials)| {
+                Link::new(servers, credentials, name, self.program, cancel_linger, caps)
+            })
             .unzip();
         let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
         let timers = Timers { runtime, cancel_linger };
         Ok(Client::from_shared(
-            Shared {
-                link: handle,
-                timers,
-                metrics,
-                local_caps: self.local_caps,
-                outage_caps: self.outage_caps,
-                has_left,
-            },
+            Shared { link: handle, timers, metrics, local_caps: self.local_caps, has_left },
             long_hold,
         ))
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use fleetcap_agent::{
-    admission::Source,
+    admission::{Refused, Source},
     clock::{Clock, SystemClock},
     pool::{self, Waits},
 };
@@ -73,6 +73,15 @@ impl Bulkhead {
         self.with_slot(name)
     }
 
+    /// What each call costs, such as its tokens. By default 1, and 0 counts as 1.
+    ///
+    /// A call takes that many permits of each of its limits that has `counts: cost`, and one of any other. If the cost
+    /// is an estimate, [`Permit::settle`](crate::Permit::settle) can correct it.
+    #[must_use]
+    pub fn with_cost(self, cost: u32) -> Self {
+        Self { waits: Waits { cost, ..self.waits }, ..self }
+    }
+
     /// How long a call with no local permit waits for the leader's answer, before it is refused with
     /// [`NoAnswer`](Reason::NoAnswer). By default one second. With zero, a call only
     /// [tries](Self::try_acquire).
@@ -134,26 +143,29 @@ impl Bulkhead {
         self.timeout.into_iter().chain(self.time_left()).min()
     }
 
-    /// Refuses a call that may have met a cap.
-    pub(crate) fn refuse_at(&self, refusal: pool::Refusal, cap: v1::Cap) -> Refusal {
-        let refusal = self.refuse(Reason::of(refusal));
-        let cap = Cap::of(cap).filter(|_| refusal.reason.is_for_want_of_room());
-        let room_in = || {
-            let now = SystemClock.now();
-            let room_at =
-                self.state.source.room_at(now).or((refusal.reason == Reason::RateExceeded).then_some(now));
-            room_at.map(|at| at.since(now))
+    /// Refuses a call that may have met a cap, here or on a link.
+    pub(crate) fn refuse_at(&self, Refused { refusal, by, cap }: Refused) -> Refusal {
+        let (refusal, now) = (self.refusal(Reason::of(refusal)), SystemClock.now());
+        let (reason, pool) = (refusal.reason, by.pool());
+        let cap = Cap::of(cap).filter(|_| reason.is_for_want_of_room());
+        let retry_at = match reason {
+            Reason::Paused => by.paused_until(now).or(Some(now)),
+            _ if cap.is_none_or(|cap| cap == Cap::Pod) => None,
+            _ => by.room_at(now).or((reason == Reason::RateExceeded).then_some(now)),
         };
-        let retry_after =
-            refusal.retry_after.or_else(|| cap.filter(|cap| *cap != Cap::Pod).and_then(|_| room_in()));
-        Refusal { cap, retry_after, ..refusal }
+        self.state.metrics.rejected[reason as usize].inc();
+        Refusal {
+            limit: pool.map_or(refusal.limit, |pool| pool.group.limit.clone()),
+            reason,
+            cap,
+            retry_after: retry_at.map(|at| at.since(now)),
+            max_cost: pool.and_then(|pool| pool.max_cost()),
+        }
     }
 
     /// Counts it too.
-    pub(crate) fn refuse(&self, reason: Reason) -> Refusal {
-        let refusal = self.refusal(reason);
-        self.state.metrics.rejected[refusal.reason as usize].inc();
-        refusal
+    pub(crate) fn refuse(&self, refusal: pool::Refusal) -> Refusal {
+        self.refuse_at(Refused { refusal, by: self.state.source.clone(), cap: v1::Cap::Unspecified })
     }
 
     pub(crate) fn refusal(&self, reason: Reason) -> Refusal {
@@ -161,20 +173,20 @@ impl Bulkhead {
         let fixed =
             self.state.source.pool().is_none().then(|| self.state.source.check(Moment::ZERO).err()).flatten();
         let reason = fixed.map_or(reason, Reason::of);
-        let retry_after = (reason == Reason::Paused).then(|| {
-            let now = SystemClock.now();
-            self.state.source.paused_until(now).unwrap_or(now).since(now)
-        });
-        Refusal { limit: self.state.limit.clone(), reason, cap: None, retry_after }
+        Refusal { limit: self.state.limit.clone(), reason, cap: None, retry_after: None, max_cost: None }
+    }
+
+    /// A handle that refuses every call.
+    pub(crate) fn invalid(self, refusal: pool::Refusal) -> Self {
+        Self { state: SharedState::single(self.state.with_source(Source::Invalid(refusal))), ..self }
     }
 
     fn with_slot(self, name: Result<SlotName, BadName>) -> Self {
-        let invalid = |refusal| SharedState::single(self.state.with_source(Source::Invalid(refusal)));
         let state = match (name, self.state.source.pool()) {
             (Ok(name), Some(pool)) => self.limit.state_for(&pool.group, &name, &self.client.shared().metrics),
             (Ok(_), None) => return self,
-            (Err(BadName::KeyTooLong(_)), _) => invalid(pool::Refusal::InvalidKey),
-            (Err(_), _) => invalid(pool::Refusal::UnknownClass),
+            (Err(BadName::KeyTooLong(_)), _) => return self.invalid(pool::Refusal::InvalidKey),
+            (Err(_), _) => return self.invalid(pool::Refusal::UnknownClass),
         };
         Self { state, ..self }
     }

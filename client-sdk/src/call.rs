@@ -7,10 +7,10 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_agent::pool::Mishap;
+use fleetcap_agent::pool::{self, Mishap};
 use tracing::{Instrument, Span, field::Empty};
 
-use crate::{Abort, Bulkhead, Outcome, Permit, Reason, Refusal, RunError, timers::Spawner};
+use crate::{Abort, Bulkhead, Outcome, Permit, Refusal, RunError, timers::Spawner};
 
 pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -214,10 +214,30 @@ impl Bulkhead {
         call: impl FnOnce() -> F,
         classify: impl FnOnce(&F::Output) -> Outcome,
     ) -> Result<F::Output, RunError> {
+        self.run_reporting(call, |output, permit| permit.record(classify(output))).await
+    }
+
+    /// Like [`run`](Self::run), and `report` gets the call's result and its permit, to [settle](Permit::settle) its cost
+    /// or [record](Permit::record) its outcome.
+    ///
+    /// ```no_run
+    /// # use fleetcap_sdk::{Bulkhead, RunError};
+    /// # struct Answer { tokens: u32 }
+    /// # async fn ask() -> Answer { Answer { tokens: 0 } }
+    /// # async fn example(llm: Bulkhead) -> Result<(), RunError> {
+    /// let answer = llm.with_cost(4_000).run_reporting(ask, |answer, permit| permit.settle(answer.tokens)).await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn run_reporting<F: Future>(
+        &self,
+        call: impl FnOnce() -> F,
+        report: impl FnOnce(&F::Output, &Permit),
+    ) -> Result<F::Output, RunError> {
         let mut running = self.begin().await?;
         let work = pin!(running.span.in_scope(call));
         let output = running.supervise(work, self.time_to_run()).await?;
-        running.permit().record(classify(&output));
+        report(&output, running.permit());
         drop(running.complete());
         Ok(output)
     }
@@ -244,8 +264,9 @@ impl Bulkhead {
         let (limit, class) = (&*self.state.limit, self.state.class());
         let span = tracing::info_span!("fleetcap.call", limit, class, outcome = Empty);
         let permit = self.acquire().instrument(span.clone()).await;
-        let permit = permit
-            .and_then(|permit| if permit.is_lost() { Err(self.refuse(Reason::NoLease)) } else { Ok(permit) });
+        let permit = permit.and_then(|permit| {
+            if permit.is_lost() { Err(self.refuse(pool::Refusal::NoLease)) } else { Ok(permit) }
+        });
         let permit = permit.inspect_err(|refusal| _ = span.record("outcome", refusal.reason.as_str()))?;
         Ok(Call {
             permit: Some(permit),

@@ -1,7 +1,7 @@
 //! A process's connection to the control plane.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     sync::{Arc, Weak},
     time::Duration,
@@ -11,7 +11,7 @@ use fleetcap_agent::{
     admission::Source,
     clock::{Clock, SystemClock},
     link::Handle,
-    pool::{LocalCap, Refusal},
+    pool::{LocalCap, PoolGroup, Refusal},
 };
 use fleetcap_proto::{LimitName, SlotName, bounds::MAX_LEASES_PER_AGENT};
 use parking_lot::{Mutex, MutexGuard};
@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use crate::{
     Bulkhead, ClientBuilder, ConfigError,
     handle::{HandleState, SharedState},
-    limit::Limit,
+    limit::{Limit, reading_of_link},
     metrics::Metrics,
     timers::Timers,
 };
@@ -48,7 +48,6 @@ pub(crate) struct Shared {
     pub timers: Timers,
     pub metrics: Metrics,
     pub local_caps: BTreeMap<String, u32>,
-    pub outage_caps: BTreeMap<String, u32>,
     /// True once the link has shut down. The thread keeps its timers running until this is dropped.
     pub has_left: watch::Receiver<bool>,
 }
@@ -56,6 +55,8 @@ pub(crate) struct Shared {
 #[derive(Default)]
 struct Limits {
     by_name: BTreeMap<LimitName, Used>,
+    /// The limits that had metrics at the last scrape only because they were links.
+    links: BTreeSet<Arc<str>>,
     has_started: bool,
     shutting_down: bool,
 }
@@ -108,13 +109,15 @@ impl Client {
     /// once. Use [`is_started`](Self::is_started).
     pub fn is_ready(&self) -> bool {
         let (limits, now) = (self.0.limits(), SystemClock.now());
-        !limits.shutting_down
-            && limits.by_name.values().all(|used| used.limit.state.source.check(now).is_ok())
+        let admits = |source: &Source| source.check(now).is_ok() && source.check_links(now).is_ok();
+        !limits.shutting_down && limits.by_name.values().all(|used| admits(&used.limit.state.source))
     }
 
     /// The client's metrics in Prometheus's text format, to serve or to append to the application's own.
     pub fn metrics(&self) -> String {
-        self.0.shared.metrics.encode(self.0.all_limits().iter().map(|limit| limit.reading()))
+        let (limits, links) = (self.0.all_limits(), self.0.links());
+        let of_links = links.values().map(|(group, classes)| reading_of_link(group, classes));
+        self.0.shared.metrics.encode(limits.iter().map(|limit| limit.reading()).chain(of_links))
     }
 
     /// Stops admitting calls, waits for those that are running, and hands every permit back.
@@ -184,20 +187,20 @@ impl Client {
             }
             Ok(checked) => checked,
         };
-        let source =
-            match (&shared.link, shared.local_caps.get(name).map(|cap| Arc::new(LocalCap::new(*cap)))) {
-                (Some(link), local_cap) => {
-                    let group =
-                        link.add_limit(checked.clone(), shared.outage_caps.get(name).copied().unwrap_or(0));
-                    local_cap.iter().for_each(|cap| group.set_local_cap(cap.semaphore.allowed()));
-                    Source::Leased { pool: group.pool(&SlotName::default()), local_cap }
+        let source = match (&shared.link, shared.local_caps.get(name)) {
+            (Some(link), _) => {
+                let group = link.add_limit(checked.clone());
+                Source::Leased {
+                    pool: group.pool(&SlotName::default()),
+                    local_cap: group.local_cap().cloned(),
                 }
-                (None, Some(cap)) => Source::Local(cap),
-                (None, None) => {
-                    tracing::error!(limit = name, "a local client has no such local_cap; calls are refused");
-                    return refusing(Refusal::UnknownLimit);
-                }
-            };
+            }
+            (None, Some(cap)) => Source::Local(Arc::new(LocalCap::new(*cap))),
+            (None, None) => {
+                tracing::error!(limit = name, "a local client has no such local_cap; calls are refused");
+                return refusing(Refusal::UnknownLimit);
+            }
+        };
         let limit = Limit::new(SharedState::new(&state(source, name)));
         limits.by_name.insert(checked, Used { limit: limit.clone(), idle_checks: 0 });
         limit
@@ -211,6 +214,20 @@ impl Inner {
 
     fn all_limits(&self) -> Vec<Arc<Limit>> {
         self.limits().by_name.values().map(|used| used.limit.clone()).collect()
+    }
+
+    /// The limits that are used only through links, with their classes. It drops the metrics of those that no longer are.
+    fn links(&self) -> BTreeMap<Arc<str>, (Arc<PoolGroup>, Vec<String>)> {
+        let Limits { by_name, links: before, .. } = &mut *self.limits();
+        let all = by_name.values().flat_map(|used| used.limit.links());
+        let links: BTreeMap<_, _> = all
+            .filter(|(group, _)| !by_name.contains_key(&*group.limit))
+            .map(|(group, classes)| (group.limit.clone(), (group, classes)))
+            .collect();
+        let is_gone = |name: &&Arc<str>| !links.contains_key(*name) && !by_name.contains_key(&***name);
+        before.iter().filter(is_gone).for_each(|name| self.shared.metrics.forget(name));
+        *before = links.keys().cloned().collect();
+        links
     }
 
     /// Gives up the limits that have had no handle and no call for [`IDLE_CHECKS`] of these in a row.

@@ -13,6 +13,8 @@ pub struct Refusal {
     pub(crate) reason: Reason,
     pub(crate) cap: Option<Cap>,
     pub(crate) retry_after: Option<Duration>,
+    /// Set if the limit counts cost.
+    pub(crate) max_cost: Option<u32>,
 }
 
 impl Refusal {
@@ -21,7 +23,7 @@ impl Refusal {
         self.reason
     }
 
-    /// The name of the limit that refused it.
+    /// The name of the limit that refused it: the bulkhead's own, or one of its links.
     pub fn limit(&self) -> &str {
         &self.limit
     }
@@ -39,7 +41,14 @@ impl Refusal {
     }
 
     pub(crate) fn explanation(&self) -> String {
+        let no_room_for_cost = match self.cap {
+            None | Some(Cap::Limit) => "it has no room for the call's cost",
+            Some(Cap::Class) => "the class has no room for the call's cost",
+            Some(Cap::Key) => "the key has no room for the call's cost",
+            Some(Cap::Pod) => "this pod has too few permits free",
+        };
         let full = match self.cap {
+            _ if self.max_cost.is_some() => no_room_for_cost,
             None | Some(Cap::Limit) => "it is at its cap",
             Some(Cap::Class) => "the class is at its cap",
             Some(Cap::Key) => "the key is at its cap",
@@ -47,6 +56,7 @@ impl Refusal {
         };
         let text = match self.reason {
             Reason::Full => full,
+            Reason::RateExceeded if self.max_cost.is_some() => return format!("{full} in this window"),
             Reason::RateExceeded => match self.cap {
                 Some(Cap::Class) => "the class has used up its calls for this window",
                 Some(Cap::Key) => "the key has used up its calls for this window",
@@ -67,6 +77,11 @@ impl Refusal {
             }
             Reason::InvalidKey => "the key is longer than 256 bytes",
             Reason::Unauthorized => "the control plane does not accept this client's credentials for it",
+            Reason::CostTooHigh => match self.max_cost {
+                Some(most) => return format!("the call's cost is over {most}, so it can never fit"),
+                None => "the call's cost can never fit",
+            },
+            Reason::InvalidCost => "the cost header must appear once, with a whole number",
             Reason::ShuttingDown => "the client is shutting down",
         };
         text.into()
@@ -145,10 +160,14 @@ pub enum Reason {
     Paused,
     /// The limit is a rate, and its window is used up. [`Refusal::retry_after`] says when there should be room.
     RateExceeded,
+    /// The call costs more than the limit, its class or its key could ever grant.
+    CostTooHigh,
+    /// The request's [cost header](crate::layer::HttpLayer::cost_header) does not hold one whole number.
+    InvalidCost,
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 13] = [
+    pub(crate) const ALL: [Self; 15] = [
         Self::Full,
         Self::QueueFull,
         Self::WaitTimeout,
@@ -162,6 +181,8 @@ impl Reason {
         Self::NoAnswer,
         Self::Paused,
         Self::RateExceeded,
+        Self::CostTooHigh,
+        Self::InvalidCost,
     ];
 
     /// The word used in metrics, such as `no_lease`.
@@ -180,6 +201,8 @@ impl Reason {
             Self::NoAnswer => "no_answer",
             Self::Paused => "paused",
             Self::RateExceeded => "rate_exceeded",
+            Self::CostTooHigh => "cost_too_high",
+            Self::InvalidCost => "invalid_cost",
         }
     }
 
@@ -199,6 +222,8 @@ impl Reason {
             NoAnswer => Self::NoAnswer,
             Paused => Self::Paused,
             RateExceeded => Self::RateExceeded,
+            CostTooHigh => Self::CostTooHigh,
+            InvalidCost => Self::InvalidCost,
         }
     }
 

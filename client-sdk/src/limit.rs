@@ -37,7 +37,17 @@ impl Limit {
     }
 
     pub fn is_starting(&self) -> bool {
-        self.state.source.pool().is_some_and(|pool| pool.group.guard.status() == LeaseStatus::Starting)
+        let is_starting = |group: &Arc<PoolGroup>| group.guard.status() == LeaseStatus::Starting;
+        self.state.source.pool().is_some_and(|pool| {
+            is_starting(&pool.group) || pool.group.linked_groups().iter().any(is_starting)
+        })
+    }
+
+    /// Each with the classes that it defines.
+    pub fn links(&self) -> Vec<(Arc<PoolGroup>, Vec<String>)> {
+        let links = self.state.source.pool().and_then(|pool| pool.group.links());
+        let all = links.iter().flat_map(|links| &links.limits);
+        all.filter_map(|link| Some((link.group.clone()?, link.classes.clone()))).collect()
     }
 
     /// Whether calls are running, or are still in a rate's window.
@@ -103,5 +113,15 @@ impl Limit {
         let state =
             HandleState { metrics: metrics.for_class(&group.limit, class), ..self.state.with_pool(pool) };
         Some(classes.entry(class.clone()).or_insert(SharedState::new(&state)).clone())
+    }
+}
+
+/// For a limit that the application has no handle on.
+pub fn reading_of_link<'a>(group: &'a PoolGroup, classes: &[String]) -> LimitReading<'a> {
+    LimitReading {
+        name: &group.limit,
+        local_cap: group.local_cap().map(|cap| cap.semaphore.allowed()),
+        lease: Some(LeaseReading::of(group)),
+        by_class: group.totals(|class| classes.iter().any(|its| its == class)),
     }
 }

@@ -11,11 +11,10 @@ use std::{
 };
 
 use fleetcap_agent::{
-    admission::Tickets,
+    admission::{self, Tickets},
     clock::{Clock, SystemClock},
-    pool::{CallId, Mishap},
+    pool::Mishap,
 };
-use fleetcap_proto::Moment;
 
 use crate::{
     Outcome,
@@ -30,6 +29,8 @@ use crate::{
 ///
 /// A rate's permit is spent as soon as you have it, so make the call at once. It is never lost, and comes back a window
 /// later, whenever it is dropped.
+///
+/// One `Permit` stands for all of a call's cost, on its limit and on each of that limit's links.
 #[must_use = "the permit is given back when it is dropped"]
 pub struct Permit {
     /// Taken when it is dropped. Code to drop it otherwise would be too large to inline.
@@ -39,7 +40,7 @@ pub struct Permit {
 }
 
 /// Tells when a permit is lost, without holding it.
-pub(crate) struct LossWatch(Arc<HandleState>, CallId);
+pub(crate) struct LossWatch(Arc<HandleState>, admission::LossWatch);
 
 impl Permit {
     #[inline]
@@ -51,23 +52,18 @@ impl Permit {
         &self.held().0
     }
 
-    fn call_id(&self) -> CallId {
-        self.held().1.call_id()
-    }
-
     fn held(&self) -> &(Arc<HandleState>, Tickets) {
         self.held.as_ref().expect("it has not been dropped")
     }
 
     pub(crate) fn watch_loss(&self) -> LossWatch {
-        LossWatch(self.state().clone(), self.call_id())
+        LossWatch(self.state().clone(), self.held().1.watch_loss())
     }
 
-    /// `None` unless it is a rate's.
+    /// `None` unless it has spent a rate's permits.
     pub(crate) fn send_notice(&self) -> Option<SendNotice> {
         let (state, tickets) = self.held();
-        let permit = state.source.spent_permit(tickets)?;
-        Some(SendNotice { pool: state.source.pool()?.clone(), permit })
+        tickets.spent(&state.source).map(SendNotice)
     }
 
     /// Says how the call ended. Call it as soon as you know, before the permit is dropped. Only the first outcome
@@ -85,16 +81,27 @@ impl Permit {
         self.record_mishap(outcome.mishap());
     }
 
+    /// Says what the call really cost, if [its cost](crate::Bulkhead::with_cost) was an estimate. Only the first
+    /// settlement counts, and only on limits that have `counts: cost`.
+    ///
+    /// A lower cost frees the difference for other calls. On a rate, do that only if the vendor refunds it too. A higher
+    /// cost is taken from a rate ahead of this pod's later calls, as far as it has room within a window.
+    pub fn settle(&self, actual: u32) {
+        self.held().1.settle(SystemClock.now(), actual);
+    }
+
     pub(crate) fn record_mishap(&self, mishap: Option<Mishap>) {
         let (state, tickets) = self.held();
         if let (0, Some(mishap)) = (self.outcomes.fetch_add(1, Relaxed), mishap) {
-            state.record(tickets.began(), mishap);
+            state.metrics.count(mishap);
+            tickets.record(&state.source, SystemClock.now(), mishap);
         }
     }
 
     /// Whether the call must end now, because its permit is about to go to another pod.
     pub fn is_lost(&self) -> bool {
-        self.state().source.is_lost(self.call_id(), &SystemClock)
+        let (state, tickets) = self.held();
+        tickets.is_lost(&state.source, &SystemClock)
     }
 
     /// Completes when the permit [is lost](Self::is_lost). Cancelling it has no effect.
@@ -123,23 +130,14 @@ impl Permit {
     /// Internal to fleetcap.
     #[doc(hidden)]
     pub fn time_to_warning(&self, notice: Duration) -> Duration {
-        let warn_at =
-            self.state().source.pool().map_or(Moment::NEVER, |pool| pool.group.guard.warn_at(notice));
-        warn_at.since(SystemClock.now())
+        let (state, tickets) = self.held();
+        tickets.warn_at(&state.source, notice).since(SystemClock.now())
     }
 }
 
 impl LossWatch {
-    pub fn is_lost(&self) -> bool {
-        self.0.source.is_lost(self.1, &SystemClock)
-    }
-
     pub async fn lost(&self) {
-        while let Some(raised) = self.0.source.loss().map(|loss| loss.raised())
-            && !self.is_lost()
-        {
-            raised.await;
-        }
+        self.1.until_lost(&self.0.source, &SystemClock).await;
     }
 }
 

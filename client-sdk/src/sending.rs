@@ -1,22 +1,14 @@
 //! Lets a proxy say when it really sends a call, which can be well after the call got its permit.
 
-use std::sync::Arc;
-
-use fleetcap_agent::{
-    clock::SystemClock,
-    pool::{Pool, SpentPermit, TooLate},
-};
+use fleetcap_agent::{admission::SpentPermits, clock::SystemClock, pool::TooLate};
 
 /// Among the extensions of a request that has spent a rate's permit. Internal to fleetcap.
 #[derive(Clone)]
-pub struct SendNotice {
-    pub(crate) pool: Arc<Pool>,
-    pub(crate) permit: SpentPermit,
-}
+pub struct SendNotice(pub(crate) SpentPermits);
 
 impl SendNotice {
     /// Call it just before each send. If it fails, the call must not be sent.
     pub fn give(&mut self) -> Result<(), TooLate> {
-        self.pool.restart_cooling(&mut self.permit, &SystemClock)
+        self.0.restart_cooling(&SystemClock)
     }
 }

@@ -11,12 +11,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use http::HeaderName;
 use http_body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::AbortHandle};
 use tower::BoxError;
 
-use super::{replies, unread::Unread};
+use super::{costs::settle_from, replies, unread::Unread};
 use crate::{
     Abort, Bulkhead, Outcome,
     call::{Aftercare, BoxFuture, Call},
@@ -48,6 +49,7 @@ pub struct Supervision {
     pub grpc: bool,
     /// A gRPC status in the trailers gives the outcome, if the head gave none.
     pub reads_trailers: bool,
+    pub settle_header: Option<HeaderName>,
 }
 
 type Next<B> = Option<Result<Frame<<B as Body>::Data>, <B as Body>::Error>>;
@@ -69,6 +71,7 @@ struct Running<B> {
     call: Call,
     aftercare: Option<Aftercare>,
     reads_trailers: bool,
+    settle_header: Option<HeaderName>,
 }
 
 /// Reads a body to its end, and keeps none of it.
@@ -96,7 +99,7 @@ impl<B: Body + Send + 'static> HttpBody<B> {
     pub(super) fn supervised(
         body: B,
         call: Call,
-        Supervision { bulkhead, finish_abandoned, grpc, reads_trailers }: Supervision,
+        Supervision { bulkhead, finish_abandoned, grpc, reads_trailers, settle_header }: Supervision,
     ) -> Self {
         if body.is_end_stream() {
             drop(call.complete());
@@ -104,7 +107,7 @@ impl<B: Body + Send + 'static> HttpBody<B> {
         }
         let (loss, aftercare) =
             (call.permit().watch_loss(), finish_abandoned.map(|at_most| Aftercare::new(&bulkhead, at_most)));
-        let running = Some(Running { body: Box::pin(body), call, aftercare, reads_trailers });
+        let running = Some(Running { body: Box::pin(body), call, aftercare, reads_trailers, settle_header });
         let shared = Arc::new(Mutex::new(Shared {
             running,
             abort: None,
@@ -163,10 +166,11 @@ impl<B: Body + Send + 'static> Shared<B> {
         };
         self.progressed_at = Instant::now();
         self.awaits_vendor = false;
-        if let (true, Some(Ok(frame))) = (running.reads_trailers, &frame) {
-            frame
-                .trailers_ref()
-                .inspect(|trailers| running.call.permit().record(Outcome::of_grpc_status(trailers)));
+        if let Some(trailers) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref()) {
+            if running.reads_trailers {
+                running.call.permit().record(Outcome::of_grpc_status(trailers));
+            }
+            settle_from(trailers, running.settle_header.as_ref(), running.call.permit());
         }
         let goes_on = matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !running.body.is_end_stream();
         if let Some(Running { body, call, .. }) = self.running.take_if(|_| !goes_on) {

@@ -68,7 +68,7 @@ impl<Request> BulkheadLayer<Request> {
 }
 
 impl<Request, C> BulkheadLayer<Request, C> {
-    /// Adjusts the bulkhead for each request: its class, key, wait or deadline.
+    /// Adjusts the bulkhead for each request: its class, key, cost, wait or deadline.
     #[must_use]
     pub fn select(self, select: impl Fn(&Request, Bulkhead) -> Bulkhead + Send + Sync + 'static) -> Self {
         Self { select: Some(Arc::new(select)), ..self }

@@ -9,7 +9,8 @@ use std::{
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE, request::Parts, response,
+    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE, request::Parts,
+    response,
 };
 use http_body::Body;
 use tower::{BoxError, Layer, Service};
@@ -17,6 +18,7 @@ use tower::{BoxError, Layer, Service};
 use super::{
     HttpBody,
     body::{Supervision, drain},
+    costs::{settle_from, with_cost_from},
     replies, take_ready,
     unread::Unread,
 };
@@ -53,11 +55,13 @@ pub struct HttpLayer {
     reading: Option<Arc<Reading>>,
 }
 
-/// How an outcome is read from a response.
+/// How outcomes and costs are read.
 #[derive(Clone)]
 struct Reading {
     pushback_statuses: Vec<StatusCode>,
     classifier: Option<Classifier>,
+    cost_header: Option<HeaderName>,
+    settle_header: Option<HeaderName>,
 }
 
 /// The layer for tonic's servers and channels. It is the same one, since it knows a gRPC request when it sees it.
@@ -82,7 +86,7 @@ impl HttpLayer {
         }
     }
 
-    /// Adjusts the bulkhead for each request: its class, key, wait or deadline.
+    /// Adjusts the bulkhead for each request: its class, key, cost, wait or deadline.
     ///
     /// A caller that can choose its own class or key can take anyone's permits, so use what has been authenticated.
     #[must_use]
@@ -121,8 +125,28 @@ impl HttpLayer {
         Self { reading: Some(reading.into()), ..self }
     }
 
+    /// Takes each call's [cost](Bulkhead::with_cost) from this request header. A request without it has the bulkhead's
+    /// cost, and one with anything but a whole number is refused with [`InvalidCost`](crate::Reason::InvalidCost).
+    ///
+    /// A caller that can state its own cost can understate it, so use a header that you trust.
+    #[must_use]
+    pub fn cost_header(self, name: HeaderName) -> Self {
+        Self { reading: Some(Reading { cost_header: Some(name), ..self.reading() }.into()), ..self }
+    }
+
+    /// [Settles](Permit::settle) each call at the whole number in this header or trailer of its response, if there is one.
+    #[must_use]
+    pub fn settle_header(self, name: HeaderName) -> Self {
+        Self { reading: Some(Reading { settle_header: Some(name), ..self.reading() }.into()), ..self }
+    }
+
     fn reading(&self) -> Reading {
-        let default = || Reading { pushback_statuses: PUSHBACK_STATUSES.into(), classifier: None };
+        let default = || Reading {
+            pushback_statuses: PUSHBACK_STATUSES.into(),
+            classifier: None,
+            cost_header: None,
+            settle_header: None,
+        };
         self.reading.as_deref().cloned().unwrap_or_else(default)
     }
 }
@@ -160,6 +184,9 @@ where
         if let Some(select) = &self.layer.select {
             bulkhead = select(&head, bulkhead);
         }
+        if let Some(name) = reading.as_ref().and_then(|it| it.cost_header.as_ref()) {
+            bulkhead = with_cost_from(&head.headers, name, bulkhead);
+        }
         let grpc = is_grpc(&head.headers);
         let callers_deadline =
             grpc.then(|| Instant::now().checked_add(grpc_timeout(&head.headers)?)).flatten();
@@ -194,6 +221,7 @@ where
             };
             call.is_answered = true;
             let mut reads_trailers = grpc;
+            let settle_header = reading.as_ref().and_then(|it| it.settle_header.clone());
             let response = response.map(|response| {
                 let (head, body) = response.into_parts();
                 let chosen = reading.as_ref().and_then(|it| it.classifier.as_ref()?(&head));
@@ -204,6 +232,7 @@ where
                     Outcome::Ok => {}
                     outcome => call.permit().record(outcome),
                 }
+                settle_from(&head.headers, settle_header.as_ref(), call.permit());
                 Response::from_parts(head, body)
             });
             match response {
@@ -215,7 +244,7 @@ where
                     HttpBody::supervised(
                         body,
                         call,
-                        Supervision { bulkhead, finish_abandoned, grpc, reads_trailers },
+                        Supervision { bulkhead, finish_abandoned, grpc, reads_trailers, settle_header },
                     )
                 })),
                 // The request may have been sent, and its connection only just closed.

@@ -4,6 +4,7 @@
 //! service must be `Clone`; put tower's `Buffer` around one that is not.
 
 mod body;
+mod costs;
 mod generic;
 mod http;
 mod replies;
@@ -17,6 +18,7 @@ pub use http::{GrpcLayer, HttpLayer, HttpService};
 #[doc(hidden)]
 pub mod internal {
     pub use super::{
+        costs::cost_in,
         http::is_grpc,
         replies::SHOULD_RETRY,
         unread::{DISCARD_BYTES, DISCARD_IDLE_TIMEOUT, DISCARD_TIMEOUT, discard},

@@ -1,7 +1,7 @@
 //! What callers are told of a refusal or an abort, over HTTP and over gRPC.
 
 use bytes::Bytes;
-use fleetcap_proto::whole_millis;
+use fleetcap_proto::{LimitName, whole_millis};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CONTENT_TYPE, RETRY_AFTER},
@@ -15,6 +15,7 @@ use crate::{
 /// The OpenAI and Anthropic clients obey it. They would otherwise retry any 5xx.
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const CAP: HeaderName = HeaderName::from_static("fleetcap-cap");
+const LIMIT: HeaderName = HeaderName::from_static("fleetcap-limit");
 
 const INVALID_ARGUMENT: u16 = 3;
 const DEADLINE_EXCEEDED: u16 = 4;
@@ -39,7 +40,9 @@ fn verdict(error: &RunError, full_status: StatusCode) -> Verdict {
             Reason::NoLease | Reason::NoAnswer | Reason::ShuttingDown => {
                 (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, true)
             }
-            Reason::InvalidKey => (StatusCode::BAD_REQUEST, INVALID_ARGUMENT, false),
+            Reason::InvalidKey | Reason::CostTooHigh | Reason::InvalidCost => {
+                (StatusCode::BAD_REQUEST, INVALID_ARGUMENT, false)
+            }
             Reason::UnknownLimit | Reason::UnknownClass | Reason::Unauthorized => {
                 (StatusCode::INTERNAL_SERVER_ERROR, INTERNAL, false)
             }
@@ -63,6 +66,12 @@ fn cap_of(error: &RunError) -> Option<&'static str> {
     if let RunError::Refused(refusal) = error { refusal.cap().map(Cap::as_str) } else { None }
 }
 
+/// `None` for a name that no limit can have, which may be any text.
+fn limit_of(error: &RunError) -> Option<HeaderValue> {
+    let RunError::Refused(refusal) = error else { return None };
+    refusal.limit().parse::<LimitName>().ok()?.as_str().try_into().ok()
+}
+
 pub fn for_error(error: RunError, grpc: bool, full_status: StatusCode) -> Response<Bytes> {
     let (Verdict { status, retry_helps, .. }, (header, reason)) =
         (verdict(&error, full_status), marker(&error));
@@ -72,6 +81,10 @@ pub fn for_error(error: RunError, grpc: bool, full_status: StatusCode) -> Respon
     } else {
         let title = status.canonical_reason().unwrap_or(reason);
         let mut problem = serde_json::json!({ "title": title, "status": status.as_u16(), "detail": error.to_string(), "reason": reason });
+        if let RunError::Refused(refusal) = &error {
+            problem["limit"] = refusal.limit().into();
+        }
+        response.headers_mut().extend(limit_of(&error).map(|limit| (LIMIT, limit)));
         if let Some(cap) = cap_of(&error) {
             problem["cap"] = cap.into();
             response.headers_mut().insert(CAP, HeaderValue::from_static(cap));
@@ -109,6 +122,7 @@ pub fn grpc_status(error: &RunError) -> HeaderMap {
     let code = verdict(error, StatusCode::OK).grpc_code;
     let mut headers =
         HeaderMap::from_iter([(header, HeaderValue::from_static(reason)), (GRPC_STATUS, code.into())]);
+    headers.extend(limit_of(error).map(|limit| (LIMIT, limit)));
     headers.extend(cap_of(error).map(|cap| (CAP, HeaderValue::from_static(cap))));
     headers.extend(
         message.try_into().map(|message: HeaderValue| (HeaderName::from_static("grpc-message"), message)),
