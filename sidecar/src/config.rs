@@ -29,6 +29,9 @@ pub struct Route {
     pub class: String,
     pub class_header: Option<HeaderName>,
     pub key_header: Option<HeaderName>,
+    pub cost_header: Option<HeaderName>,
+    /// Of the upstream's response.
+    pub settle_header: Option<HeaderName>,
     pub borrow_wait: Option<Duration>,
     pub queue_limit: usize,
     pub max_wait: Duration,

@@ -36,13 +36,16 @@ const GRANTED: &str = "granted\n";
 pub const NOTIFY: HeaderName = HeaderName::from_static("fleetcap-notify");
 /// On a release: how the call ended.
 pub const OUTCOME: HeaderName = HeaderName::from_static("fleetcap-outcome");
+/// What the call is expected to cost, and on a release what it did.
+pub const COST: HeaderName = HeaderName::from_static("fleetcap-cost");
 
 /// One route's permits, by an id that only the holder knows.
 #[derive(Default)]
 pub struct Holders(Mutex<HashMap<Uuid, Holder>>);
 
 struct Holder {
-    release: mpsc::Sender<()>,
+    /// Carries the call's actual cost.
+    release: mpsc::Sender<Option<u32>>,
     bulkhead: Bulkhead,
     granted_at: Instant,
 }
@@ -51,13 +54,15 @@ struct Holder {
 pub struct Holding {
     id: Uuid,
     holders: Arc<Holders>,
-    release: mpsc::Receiver<()>,
+    release: mpsc::Receiver<Option<u32>>,
     heartbeat: Interval,
     /// For a holder that asked to be told. After each `wanted` it has until the next heartbeat to act.
     offered_to: Option<Bulkhead>,
     wanted: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     /// `None` after the last.
     line: Option<&'static str>,
+    /// Follows the last line as a trailer, from which the layer settles the call.
+    cost: Option<u32>,
 }
 
 /// Those lines, and `lease_lost` if the layer ends them.
@@ -71,8 +76,16 @@ impl Holders {
         let offered_to = is_offered.then(|| bulkhead.clone());
         self.0.lock().insert(id, Holder { release: sender, bulkhead, granted_at: Instant::now() });
         let (holders, line) = (self.clone(), Some(GRANTED));
-        let mut response =
-            Response::new(Holding { id, holders, release, heartbeat, offered_to, wanted: None, line });
+        let mut response = Response::new(Holding {
+            id,
+            holders,
+            release,
+            heartbeat,
+            offered_to,
+            wanted: None,
+            line,
+            cost: None,
+        });
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -81,13 +94,13 @@ impl Holders {
     }
 
     /// Answers once the permit is free, so that the caller's next request finds it.
-    pub async fn release(&self, path: &[u8], outcome: Outcome) -> Reply {
+    pub async fn release(&self, path: &[u8], outcome: Outcome, cost: Option<u32>) -> Reply {
         let id = path.strip_prefix(b"/").and_then(|id| Uuid::try_parse_ascii(id).ok());
         let Some(holder) = id.and_then(|id| self.0.lock().remove(&id)) else {
             return replies::NO_PERMIT.respond(false);
         };
         holder.bulkhead.record(holder.granted_at, outcome);
-        let _ = holder.release.try_send(());
+        let _ = holder.release.try_send(cost);
         // A holder that has read nothing for hours has no room for the last line.
         let _ = timeout(HEARTBEAT, holder.release.closed()).await;
         let mut reply = Reply::default();
@@ -111,6 +124,12 @@ pub fn with_last_line(body: HttpBody<Holding>) -> AnyBody {
     Lines(body).map_err(Into::into).boxed_unsync()
 }
 
+impl Holding {
+    fn is_released(&mut self, cx: &mut Context) -> bool {
+        self.release.poll_recv(cx).map(|cost| self.cost = cost.flatten()).is_ready()
+    }
+}
+
 impl Body for Holding {
     type Data = Bytes;
     type Error = Infallible;
@@ -121,9 +140,12 @@ impl Body for Holding {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let due = self.line;
         let (line, next) = match due {
-            None => return Poll::Ready(None),
+            None => {
+                let trailers = self.cost.take().map(|cost| HeaderMap::from_iter([(COST, cost.into())]));
+                return Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))));
+            }
             Some(GRANTED) => (GRANTED, Some("held\n")),
-            Some(_) if self.release.poll_recv(cx).is_ready() => ("released\n", None),
+            Some(_) if self.is_released(cx) => ("released\n", None),
             Some(_) if self.wanted.as_mut().is_some_and(|wanted| wanted.as_mut().poll(cx).is_ready()) => {
                 self.wanted = None;
                 return Poll::Ready(Some(Ok(Frame::data("wanted\n".into()))));
@@ -141,7 +163,7 @@ impl Body for Holding {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.line.is_none()
+        self.line.is_none() && self.cost.is_none()
     }
 }
 
@@ -161,7 +183,8 @@ impl Body for Lines {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         // These routes have no timeout, so nothing else can end them.
         let lost = |_| Frame::data("lease_lost\n".into());
-        Pin::new(&mut self.0).poll_frame(cx).map(|next| next.map(|next| Ok(next.unwrap_or_else(lost))))
+        let next = ready!(Pin::new(&mut self.0).poll_frame(cx)).map(|next| next.unwrap_or_else(lost));
+        Poll::Ready(next.filter(Frame::is_data).map(Ok))
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -36,6 +36,12 @@ pub const fn bad_request(detail: &'static str) -> Problem {
     problem(StatusCode::BAD_REQUEST, 3, "bad_request", detail)
 }
 
+pub const BAD_COST: Problem = problem(
+    StatusCode::BAD_REQUEST,
+    3,
+    "invalid_cost",
+    "Fleetcap-Cost must appear once, with a whole number; the permit is still held",
+);
 pub const NO_ROUTE: Problem = no_route("no route has a prefix that fits this path");
 pub const NO_HOST: Problem = no_route(
     "no route has this host as its upstream; send calls to other hosts directly, such as with NO_PROXY",

@@ -5,7 +5,10 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use bytes::Bytes;
 use fleetcap_sdk::{
     Bulkhead, Permit,
-    layer::{HttpBody, HttpLayer, internal::is_grpc},
+    layer::{
+        HttpBody, HttpLayer,
+        internal::{cost_in, is_grpc},
+    },
 };
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, header::CONTENT_TYPE, request::Parts,
@@ -57,6 +60,10 @@ impl Route {
         if class_header.is_some() || key_header.is_some() {
             layer = layer.select(move |head, bulkhead| select(head, &class_header, &key_header, bulkhead));
         }
+        let own_header = matches!(route.target, Target::Permits).then_some(permits::COST);
+        layer =
+            route.cost_header.clone().or(own_header.clone()).into_iter().fold(layer, HttpLayer::cost_header);
+        layer = route.settle_header.clone().or(own_header).into_iter().fold(layer, HttpLayer::settle_header);
         let forwarder = match &route.target {
             Target::Upstream(upstream) => Some(Forwarder::new(upstream, route)?),
             Target::Permits => None,
@@ -161,9 +168,13 @@ impl Route {
             }
             Method::DELETE => {
                 let word = only_value(&head.headers, &permits::OUTCOME);
-                match word.and_then(|word| permits::outcome(word, &head.headers)) {
-                    Some(outcome) => self.holders.release(rest, outcome).await,
-                    None => replies::BAD_OUTCOME.respond(false),
+                match (
+                    word.and_then(|word| permits::outcome(word, &head.headers)),
+                    cost_in(&head.headers, &permits::COST),
+                ) {
+                    (Some(outcome), Ok(cost)) => self.holders.release(rest, outcome, cost).await,
+                    (None, _) => replies::BAD_OUTCOME.respond(false),
+                    (_, Err(_)) => replies::BAD_COST.respond(false),
                 }
             }
             _ => replies::POST_ONLY.respond(is_grpc(&head.headers)),

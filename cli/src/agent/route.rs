@@ -69,6 +69,14 @@ pub struct Settings {
     #[arg(long, env = "FLEETCAP_AGENT_KEY_HEADER", value_name = "HEADER")]
     #[serde(default, deserialize_with = "parsed", alias = "key-header", alias = "keyHeader")]
     pub key_header: Option<HeaderName>,
+    /// The request header that holds a call's cost. A call without it costs 1 [default with --permits: Fleetcap-Cost]
+    #[arg(long, env = "FLEETCAP_AGENT_COST_HEADER", value_name = "HEADER")]
+    #[serde(default, deserialize_with = "parsed", alias = "cost-header", alias = "costHeader")]
+    pub cost_header: Option<HeaderName>,
+    /// The response header or trailer that holds what a call really cost. Give it only if the vendor refunds estimates
+    #[arg(long, env = "FLEETCAP_AGENT_SETTLE_HEADER", value_name = "HEADER")]
+    #[serde(default, deserialize_with = "parsed", alias = "settle-header", alias = "settleHeader")]
+    pub settle_header: Option<HeaderName>,
     /// How long a call with no local permit waits for the leader's answer [default: 1s]
     #[arg(long, env = "FLEETCAP_AGENT_BORROW_WAIT", value_name = "DURATION")]
     #[serde(default, deserialize_with = "parsed", alias = "borrow-wait", alias = "borrowWait")]
@@ -168,6 +176,7 @@ impl Settings {
                     ("timeout", self.timeout.is_some()),
                     ("finish_abandoned", self.finish_abandoned.is_some()),
                     ("pushback_statuses", self.pushback_statuses.is_some()),
+                    ("settle_header", self.settle_header.is_some()),
                     ("rewrite_urls", self.rewrite_urls.is_some()),
                     ("http_version", self.http_version.is_some()),
                     ("proxy", self.proxy.is_some()),
@@ -194,6 +203,8 @@ impl Settings {
             class: self.class.map(|class| class.to_string()).unwrap_or_default(),
             class_header: self.class_header,
             key_header: self.key_header,
+            cost_header: self.cost_header,
+            settle_header: self.settle_header,
             borrow_wait: self.borrow_wait.map(|wait| wait.0),
             queue_limit: self.queue_limit.or(self.max_wait.map(|_| DEFAULT_QUEUE_LIMIT)).unwrap_or(0)
                 as usize,

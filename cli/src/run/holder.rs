@@ -42,7 +42,11 @@ pub async fn run(blocked: u64) -> anyhow::Result<ExitCode> {
         .cancel_linger(NOTICE)
         .long_hold(Duration::MAX)
         .build()?;
-    let bulkhead = client.bulkhead(args.limit.as_str()).with_class(args.class()).with_key(args.key());
+    let bulkhead = client
+        .bulkhead(args.limit.as_str())
+        .with_class(args.class())
+        .with_key(args.key())
+        .with_cost(args.cost);
     let permit = tokio::select! {
         biased;
         signal = signal_to_give_up(&mut wrapper) => Err(Ending::Signalled(signal as i32)),

@@ -50,6 +50,9 @@ pub struct Args {
     /// The tenant that it runs for
     #[arg(long)]
     key: Option<String>,
+    /// How many permits it takes of each limit that counts cost
+    #[arg(long, value_name = "PERMITS", default_value_t = 1, allow_negative_numbers = true)]
+    cost: u32,
     /// How long to wait for a permit. 0s takes one only if it is free
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     max_wait: Time,

@@ -43,14 +43,18 @@ pub async fn check(inner: &Args) -> anyhow::Result<()> {
         .copied()
         .or(limit.per_key_max)
         .filter(|_| !inner.key().is_empty());
+    let permits = |args: &Args| if limit.counts_cost() { u64::from(args.cost.max(1)) } else { 1 };
+    let held_by =
+        |is_alike: &dyn Fn(&Args) -> bool| outer.iter().filter(|it| is_alike(it)).map(permits).sum::<u64>();
     for (what, cap, held) in [
-        ("the limit", limit.max_concurrent, outer.len()),
-        ("its class", class, outer.iter().filter(|outer| outer.class() == inner.class()).count()),
-        ("its key", key, outer.iter().filter(|outer| outer.key() == inner.key()).count()),
+        ("the limit", limit.max_concurrent, held_by(&|_| true)),
+        ("its class", class, held_by(&|outer| outer.class() == inner.class())),
+        ("its key", key, held_by(&|outer| outer.key() == inner.key())),
     ] {
-        // A cap of 0 is a pause, which may end.
+        // A cap of 0 is a pause, which may end. A cost that is over the cap by itself is refused as that.
+        let too_low = permits(inner)..held + permits(inner);
         ensure!(
-            limit.is_observing() || !cap.is_some_and(|cap| (1..=held).contains(&(cap as usize))),
+            limit.is_observing() || !cap.is_some_and(|cap| too_low.contains(&cap.into())),
             "this would wait for itself: it is inside another `fleetcap run` on limit \"{name}\", which holds all \
              that {what} allows. Run the inner command directly, since it is under a permit already"
         );
