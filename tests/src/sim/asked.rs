@@ -54,6 +54,8 @@ pub enum Field {
     PerKey,
     Keys,
     Classes,
+    CountsCost,
+    Links,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +63,7 @@ enum Value {
     Number(Option<u32>),
     Keys(BTreeMap<String, u32>),
     Classes(BTreeMap<String, ClassRecord>),
+    Links(BTreeSet<String>),
 }
 
 impl Asked {
@@ -87,7 +90,7 @@ impl Asked {
         match command.change.filter(|_| command.decided_term == term) {
             Some(Change::SetLimit(set)) => _ = self.set(index, &set, unix_ms),
             Some(Change::DeleteLimit(it)) if self.is_at(&it.name, it.if_version) => {
-                self.replace(index, &it.name, None)
+                _ = self.replace_all(index, [(it.name, None)].into())
             }
             Some(Change::RevertLimit(it)) if self.is_at(&it.name, Some(it.version)) => {
                 let lasting = self.wish(&it.name).map(|wish| Wish { now: wish.lasting(), undo: None });
@@ -133,12 +136,10 @@ impl Asked {
         }
         until = set.revert_after_ms.map_or(until, |after| unix_ms + after);
         (set.classes.is_none() || now.has_room_for_reservations()).then_some(())?;
-        self.replace(
-            index,
-            &set.name,
-            Some(Wish { now, undo: (!undo.0.is_empty()).then_some((undo, until)) }),
-        );
-        Some(())
+        let is_same_kind = old.is_none_or(|old| old.now.0[&Field::CountsCost] == now.0[&Field::CountsCost]);
+        (is_same_kind && (now.is_rate() || now.number(Field::PerKey) <= Some(1_000_000))).then_some(())?;
+        let wish = Wish { now, undo: (!undo.0.is_empty()).then_some((undo, until)) };
+        self.replace_all(index, [(set.name.clone(), Some(wish))].into())
     }
 
     fn apply(&mut self, index: u64, file: &[SetLimit], prune: bool) -> Option<()> {
@@ -160,6 +161,15 @@ impl Asked {
         for name in self.limits.keys().filter(|_| prune) {
             wishes.entry(name.clone()).or_default();
         }
+        self.replace_all(index, wishes)
+    }
+
+    /// Fails unless each link would then lead to a limit that has none.
+    fn replace_all(&mut self, index: u64, wishes: BTreeMap<String, Option<Wish>>) -> Option<()> {
+        let after = |name: &String| wishes.get(name).map_or_else(|| self.wish(name), Option::as_ref);
+        let mut links = self.limits.keys().chain(wishes.keys()).filter_map(after).flat_map(Wish::links);
+        links.all(|link| after(link).is_some_and(|it| it.links().next().is_none())).then_some(())?;
+        drop(links);
         wishes.into_iter().for_each(|(name, wish)| self.replace(index, &name, wish));
         Some(())
     }
@@ -195,6 +205,12 @@ fn has_cap(set: &SetLimit) -> bool {
 }
 
 impl Wish {
+    /// Now, and once a temporary change has ended.
+    fn links(&self) -> impl Iterator<Item = &String> {
+        let later = self.undo.iter().map(|(fields, _)| fields).filter(|it| it.0.contains_key(&Field::Links));
+        later.chain([&self.now]).flat_map(Fields::links)
+    }
+
     fn lasting(&self) -> Fields {
         let undone = self.undo.iter().flat_map(|(fields, _)| fields.0.clone());
         Fields(self.now.0.clone().into_iter().chain(undone).collect())
@@ -218,10 +234,12 @@ impl Fields {
             (Field::MaxPause, record.max_pause_ms.or(Some(300_000))),
             (Field::MinConcurrent, record.min_concurrent.or(Some(1))),
             (Field::PerKey, record.per_key_max),
+            (Field::CountsCost, Some(record.counts_cost.into())),
         ];
         let lists = [
             (Field::Keys, Value::Keys(record.key_overrides)),
             (Field::Classes, Value::Classes(record.classes)),
+            (Field::Links, Value::Links(record.also.into_iter().collect())),
         ];
         Self(numbers.into_iter().map(|(field, number)| (field, Value::Number(number))).chain(lists).collect())
     }
@@ -240,6 +258,18 @@ impl Fields {
 
     pub fn classes(&self) -> &BTreeMap<String, ClassRecord> {
         if let Value::Classes(classes) = &self.0[&Field::Classes] { classes } else { unreachable!() }
+    }
+
+    pub fn links(&self) -> &BTreeSet<String> {
+        if let Value::Links(links) = &self.0[&Field::Links] { links } else { unreachable!() }
+    }
+
+    pub fn is_rate(&self) -> bool {
+        self.number(Field::Window).is_some()
+    }
+
+    pub fn enforces(&self) -> bool {
+        self.number(Field::Observe) != Some(1)
     }
 
     fn defaults() -> Self {
@@ -268,6 +298,8 @@ impl Fields {
             (Field::PerKey, set.per_key_max.map(|cap| Value::Number(cap.max))),
             (Field::Keys, set.key_overrides.clone().map(|keys| Value::Keys(keys.by_key))),
             (Field::Classes, set.classes.clone().map(|classes| Value::Classes(classes.by_name))),
+            (Field::CountsCost, number(set.counts_cost.map(u32::from))),
+            (Field::Links, set.also.clone().map(|links| Value::Links(links.names.into_iter().collect()))),
         ];
         Self(fields.into_iter().filter_map(|(field, value)| Some((field, value?))).collect())
     }

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use fleetcap_control_plane::state::Settings;
-use fleetcap_proto::{Capabilities, LeaseId, LimitName, Rate, SlotName, Version};
+use fleetcap_proto::{Capabilities, LeaseId, LimitName, Rate, SlotName, Version, words::Counts};
 
 use super::{
-    Scope, Wait, World,
+    Costs, Scope, Wait, World,
     campaign::LONGEST_FAULT,
+    links::Use,
     millis,
     promise::scopes_of,
     secs,
-    settings::{MAX_COOLING, MAX_TTL},
+    settings::{Kind, MAX_COOLING, MAX_TTL},
     trace,
 };
 
@@ -24,7 +25,13 @@ const MAX_CALLS: usize = 40;
 impl World {
     /// Every call that fits the caps must be admitted, on whatever settings the campaign had drawn.
     pub(super) fn demand_availability(&mut self) {
-        self.pods.iter_mut().flat_map(|pod| &mut pod.bulkheads).for_each(|bulkhead| bulkhead.loads.clear());
+        self.stop_loads();
+        for pod in self.staying_pods() {
+            let released: Vec<_> =
+                (0..self.limits.len()).filter(|it| self.pods[pod].bulkheads[*it].is_released).collect();
+            released.into_iter().for_each(|limit| self.resume_limit(pod, limit));
+            self.pods[pod].bulkheads.iter_mut().for_each(|bulkhead| bulkhead.costs.settled_at_most = None);
+        }
         self.run_for(SETTLING);
         self.expect("the end of every call", secs(30), |world| world.pods.iter().all(|it| !it.has_calls()));
         self.run_for(secs(1));
@@ -39,9 +46,16 @@ impl World {
             let [class, key] = [["", "web", "jobs"], ["", "k", "l"]]
                 .map(|names| if self.has_classes_and_keys { names[self.random.usize(..3)] } else { "" });
             let name = SlotName::unchecked(class, key);
-            if self.fits(pod, limit, &name) {
+            let has_costs = self.kinds.iter().any(|kind| kind.counts_cost);
+            let cost = if has_costs { self.random.u32(1..=3 * self.scale.cost_unit) } else { 1 };
+            let cap = self.pods[pod].bulkheads[limit]
+                .local_cap
+                .as_ref()
+                .map_or(u32::MAX, |it| it.semaphore.allowed());
+            let has_local_room = self.pods[pod].bulkheads[limit].in_flight < cap;
+            if has_local_room && self.uses_of(pod, limit, &name, cost).iter().all(|its| self.fits(its)) {
                 let before = self.in_flight(limit);
-                self.offer_on(pod, limit, name, CALL, Wait::Borrow);
+                self.offer_on(pod, limit, name, cost, CALL, Wait::Borrow);
                 self.expect("a call that fits", millis(1_010), |world| world.in_flight(limit) > before);
                 self.note("call that fits admitted");
             }
@@ -60,19 +74,31 @@ impl World {
             (self.vendor.real_cap, self.vendor.flakiness, self.vendor.waits.0) = (None, 0.0, 0);
             // Calls that it has already turned away may have yet to be answered, and reported.
             self.run_for(secs(3));
-            self.expect("the end of every pause and soft target", secs(600), |world| {
-                (0..world.limits.len()).all(|limit| world.reactions(limit) == Some((None, false)))
-            });
+            let is_over =
+                |world: &Self| (0..world.limits.len()).all(|it| world.reactions(it) == Some((None, false)));
+            // A soft target rises on calls that end well, or while none are offered. A link may let none through.
+            if self.has_links && self.run_until(secs(120), is_over).is_none() {
+                self.stop_loads();
+            }
+            self.expect("the end of every pause and soft target", secs(600), is_over);
         }
+    }
+
+    fn stop_loads(&mut self) {
+        self.pods.iter_mut().flat_map(|pod| &mut pod.bulkheads).for_each(|bulkhead| bulkhead.loads.clear());
     }
 
     /// Every permit must become usable again, and no lease may be left without a pod, nor any trace of a key.
     pub(super) fn demand_recovery(&mut self) {
         let caps: Vec<_> = self.limits.iter().map(|_| self.random.u32(1..=self.scale.max_cap)).collect();
-        for (limit, &cap) in caps.iter().enumerate() {
+        let costs: Vec<_> =
+            self.kinds.iter().map(|it| if it.counts_cost { self.scale.cost_unit } else { 1 }).collect();
+        for (limit, calls) in caps.iter().enumerate() {
+            let (Kind { is_rate, counts_cost }, cap) = (self.kinds[limit], calls * costs[limit]);
             let plain = Settings {
-                max_concurrent: if self.has_rates { 0 } else { cap },
-                max_rate: self.has_rates.then_some(Rate { calls: cap, window: secs(4) }),
+                max_concurrent: if is_rate { 0 } else { cap },
+                max_rate: is_rate.then_some(Rate { calls: cap, window: secs(4) }),
+                counts: if counts_cost { Counts::Cost } else { Counts::Calls },
                 lease_ttl: MAX_TTL,
                 grace: Duration::ZERO,
                 ..Default::default()
@@ -80,10 +106,11 @@ impl World {
             self.set(limit, plain.into());
             (0..self.pods.len()).for_each(|pod| self.set_load(pod, limit, None));
         }
-        let pods = self.pods_with_leases();
+        let pods = self.staying_pods();
         self.expect("a return to one lease for each pod", secs(30), |world| {
             let state = world.committed_state();
             let settled = |(limit, name): (usize, &LimitName)| {
+                let pods = world.pods_with_leases(limit);
                 let leases = pods.iter().map(|pod| world.pods[*pod].bulkheads[limit].lease);
                 let sound = |lease: &LeaseId| state.leases.get(*lease).is_some_and(|record| !record.evicted);
                 let record = state.limits.live(name).unwrap();
@@ -111,46 +138,53 @@ impl World {
                 "room under a local cap has leaked"
             );
         }
-        let Some(pod) = self.random.choice(pods) else { return };
+        let suits_all = |pod: &usize| self.kinds.iter().all(|kind| kind.suits(self.pods[*pod].capabilities));
+        let able: Vec<_> = pods.into_iter().filter(suits_all).collect();
+        let Some(pod) = self.random.choice(able) else { return };
         self.pods[pod].bulkheads[0].local_cap = None;
         for (limit, &cap) in caps.iter().enumerate() {
+            self.pods[pod].bulkheads[limit].costs = Costs::between(costs[limit], costs[limit]);
             self.offer(pod, limit, cap + 1, secs(60), Wait::Queue { limit: usize::MAX, max_wait: secs(60) });
-            self.expect("the use of every permit", secs(3), |world| world.in_flight(limit) == cap);
+            self.expect("the use of every permit", secs(3), |world| {
+                world.in_flight(limit) == cap * costs[limit]
+            });
         }
         self.run_for(secs(1));
     }
 
-    fn pods_with_leases(&self) -> Vec<usize> {
-        let keeps_rates =
-            |pod: &usize| self.pods[*pod].capabilities.is_some_and(|it| it.includes(Capabilities::RATES));
-        self.staying_pods().into_iter().filter(|pod| !self.has_rates || keeps_rates(pod)).collect()
+    fn pods_with_leases(&self, limit: usize) -> Vec<usize> {
+        self.staying_pods()
+            .into_iter()
+            .filter(|pod| self.kinds[limit].suits(self.pods[*pod].capabilities))
+            .collect()
     }
 
     /// Every change to a rate must be enforced in the end, and the log must forget all that has cooled.
     fn wait_out_windows(&mut self) {
-        if self.has_rates {
-            let pods = self.pods_with_leases().len();
+        if self.has_rates() {
             self.expect("the end of every change of window", secs(30), |world| {
-                let mut limits = world.committed_state().limits.after("");
-                limits.all(|(_, it)| {
-                    !it.deleted && it.is_obeyed() && it.spent.is_empty() && it.leases.len() == pods
+                let mut limits = world.limits.iter().enumerate();
+                limits.all(|(limit, name)| {
+                    world.committed_state().limits.get(name).is_none_or(|it| {
+                        let pods = world.pods_with_leases(limit).len();
+                        !it.deleted && it.is_obeyed() && it.spent.is_empty() && it.leases.len() == pods
+                    })
                 })
             });
             self.run_for(MAX_COOLING + secs(1));
         }
     }
 
-    fn fits(&self, pod: usize, limit: usize, name: &SlotName) -> bool {
-        let (promise, bulkhead) = (&self.checker.limits[limit], &self.pods[pod].bulkheads[limit]);
+    fn fits(&self, Use { limit, name, permits, .. }: &Use) -> bool {
+        let promise = &self.checker.limits[*limit];
         let Some(asked) = promise.asked() else { return false };
         let calls = |scope: &Scope<_>| promise.by_scope.get(scope).copied().unwrap_or(0);
         let others = asked.classes().iter().filter(|(class, _)| **class != *name.class);
         let reserved: u32 = others
             .map(|(class, it)| it.reserved.saturating_sub(calls(&Scope::Class(class.as_str().into()))))
             .sum();
-        let has_room = |scope| calls(&scope) < promise.asked_bound(&scope);
+        let has_room = |scope| calls(&scope) + permits <= promise.asked_bound(&scope);
         scopes_of(name).all(has_room)
-            && promise.in_flight + reserved < promise.asked_bound(&Scope::All)
-            && bulkhead.local_cap.as_ref().is_none_or(|cap| bulkhead.in_flight < cap.semaphore.allowed())
+            && promise.in_flight + reserved + permits <= promise.asked_bound(&Scope::All)
     }
 }

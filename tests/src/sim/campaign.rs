@@ -15,13 +15,16 @@ use std::{
 
 use fleetcap_agent::pool::LocalCap;
 use fleetcap_control_plane::state::Change;
-use fleetcap_proto::{Capabilities, LimitName, Moment, Version};
+use fleetcap_proto::{
+    Capabilities, LimitName, Moment, Version,
+    bounds::{MAX_CONCURRENT, MAX_RATE},
+};
 
 use super::{
-    Load, Names, Setup, Wait, World, millis,
+    Costs, Load, Names, Setup, Wait, World, millis,
     scale::Scale,
     secs,
-    settings::{MAX_GRACE, MAX_TTL},
+    settings::{Kind, MAX_GRACE, MAX_TTL},
 };
 use crate::arrivals::CallLength;
 
@@ -32,6 +35,8 @@ pub(super) const LONGEST_FAULT: Duration = secs(8);
 const LARGE_EVERY: u64 = 25;
 /// From this seed on, the limits are rates.
 pub const FIRST_RATE_SEED: u64 = 1_000_000_000;
+/// And from this one on they are of every kind, count cost or calls, and are linked.
+pub const FIRST_CONTRACT_SEED: u64 = 2_000_000_000;
 /// What pods' calls name, in the seeds that have classes and keys.
 const NAMES: [Names; 5] = [
     Names::NONE,
@@ -108,10 +113,25 @@ const RATES_MUST_REACH: &[&str] = &[
     "spent permits forgotten",
     "fault while a window changes",
 ];
+const CONTRACTS_MUST_REACH: &[&str] = &[
+    "call cancelled for a lost lease",
+    "call on several limits",
+    "call refused by a link",
+    "cost too high",
+    "estimate refunded",
+    "estimate exceeded",
+    "link enforced",
+    "link skipped",
+    "limit used only through links",
+];
 
 /// What a run of many seeds from this one on must have reached, or it has shown less than it claims.
 pub fn must_reach(first_seed: u64) -> Vec<&'static str> {
-    [MUST_REACH, if first_seed >= FIRST_RATE_SEED { RATES_MUST_REACH } else { CAPS_MUST_REACH }].concat()
+    match first_seed {
+        ..FIRST_RATE_SEED => [MUST_REACH, CAPS_MUST_REACH].concat(),
+        FIRST_RATE_SEED..FIRST_CONTRACT_SEED => [MUST_REACH, RATES_MUST_REACH].concat(),
+        FIRST_CONTRACT_SEED.. => [MUST_REACH, RATES_MUST_REACH, CONTRACTS_MUST_REACH].concat(),
+    }
 }
 
 pub type Tally = BTreeMap<&'static str, u64>;
@@ -145,11 +165,15 @@ pub fn run_many(
 /// Panics if any check fails.
 pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
     let mut random = fastrand::Rng::with_seed(!seed);
-    let has_rates = seed >= FIRST_RATE_SEED;
+    let (has_rates, is_contract) = (seed >= FIRST_RATE_SEED, seed >= FIRST_CONTRACT_SEED);
+    let limit_counts = if is_contract { 1..=4 } else { 1..=2 };
     let mut world = World::new(Setup {
         seed,
         nodes: [1, 3, 3, 3, 3, 3, 5][random.usize(..7)],
-        limits: ["a", "b"][..random.usize(1..=2)].iter().map(|name| name.parse().unwrap()).collect(),
+        limits: ["a", "b", "c", "d"][..random.usize(limit_counts)]
+            .iter()
+            .map(|name| name.parse().unwrap())
+            .collect(),
         round_trip: [Duration::from_micros(300), millis(2), millis(15)][random.usize(..3)],
         disk_write: [millis(1), millis(5), millis(40)][random.usize(..3)],
         snapshot_every: [5, 20, 10_000][random.usize(..3)],
@@ -163,12 +187,18 @@ pub fn run(seed: u64, trace: Option<Box<dyn FnMut(String)>>) -> Tally {
     world.has_classes_and_keys = seed % 2 == 1;
     world.has_outage_caps = seed % 7 < 2;
     world.has_pushback = seed % 11 < 3;
-    world.has_rates = has_rates;
+    if is_contract {
+        world.draw_contract();
+    } else if has_rates {
+        world.kinds.fill(Kind::RATE);
+    }
     let reshaping = [None, None, Some(World::grow_or_shrink as fn(&mut World)), Some(World::replace_a_node)]
         [seed as usize / 2 % 4];
     world.has_operations = reshaping.is_some();
-    for limit in 0..world.limits.len() {
-        let settings = world.any_settings(true);
+    // A link must exist before the limit that has it.
+    let last = world.limits.len() - 1;
+    for limit in (0..=last).map(|limit| if is_contract { last - limit } else { limit }) {
+        let settings = world.any_settings(limit, true);
         world.set(limit, settings);
     }
     (0..random.usize(world.scale.max_pods / 3..world.scale.max_pods)).for_each(|_| world.add_busy_pod());
@@ -285,6 +315,14 @@ const FAULTS: &[fn(&mut World, Duration)] = &[
 ];
 
 impl World {
+    fn draw_contract(&mut self) {
+        self.kinds.fill_with(|| Kind { is_rate: self.random.bool(), counts_cost: self.random.bool() });
+        let are_costs_capped = self.kinds.iter().any(|kind| kind.counts_cost && !kind.is_rate);
+        let largest = if are_costs_capped { MAX_CONCURRENT } else { MAX_RATE } / self.scale.max_cap;
+        self.scale.cost_unit = [1, 3, 100, largest][self.random.usize(..4)];
+        self.has_links = self.limits.len() > 1;
+    }
+
     fn any_node(&mut self) -> usize {
         self.random.choice(self.running_nodes()).unwrap()
     }
@@ -347,26 +385,44 @@ impl World {
             self.pods[pod].round_trip = farthest.div_f64(100f64.powf(self.random.f64()));
         }
         // Such pods get no lease on a rate, so there are fewer of them there.
-        match self.random.u32(..if self.has_rates { 24 } else { 8 }) {
+        let is_contract = self.has_links || self.kinds[0].counts_cost;
+        match self.random.u32(..if self.has_rates() || is_contract { 24 } else { 8 }) {
             0 | 1 => self.pods[pod].capabilities = None,
             2 => self.pods[pod].capabilities = Some(Capabilities(self.random.u64(..8))),
-            8..11 => self.pods[pod].capabilities = Some(Capabilities(self.random.u64(8..16))),
+            8..11 => {
+                self.pods[pod].capabilities =
+                    Some(Capabilities(self.random.u64(if is_contract { 8..64 } else { 8..16 })))
+            }
             _ => {}
         }
         if self.random.u32(..4) == 0 {
             let cap = self.random.u32(1..self.scale.max_cap / 2);
             self.pods[pod].bulkheads[0].local_cap = Some(Arc::new(LocalCap::new(cap)));
         }
+        for limit in self.limits.len() / 2..self.limits.len() {
+            if self.has_links && self.random.bool() {
+                self.release_limit(pod, limit);
+                self.note("limit used only through links");
+            }
+        }
         self.change_load(pod);
     }
 
     fn change_load(&mut self, pod: usize) {
         for limit in 0..self.limits.len() {
+            if self.pods[pod].bulkheads[limit].is_released {
+                continue;
+            }
+            if self.kinds.iter().any(|kind| kind.counts_cost) {
+                let most = self.scale.cost_unit * [1, 2, 2, 6][self.random.usize(..4)];
+                let settled_at_most = [None, Some(1.0), Some(1.5)][self.random.usize(..3)];
+                self.pods[pod].bulkheads[limit].costs = Costs { least: 1, most, settled_at_most };
+            }
             let queue = Wait::Queue { limit: 4 * self.scale.load().ceil() as usize, max_wait: millis(700) };
             // The long calls outlast a lease.
             let mean = [millis(150), millis(500), millis(500), secs(3)][self.random.usize(..4)];
             // A rate's permits are busy for a window, so fewer calls fill it.
-            let mean = if self.has_rates { 3 * mean } else { mean };
+            let mean = if self.has_rates() { 3 * mean } else { mean };
             let load = Load {
                 erlangs: [0.3, 2.0, 5.0, 10.0][self.random.usize(..4)] * self.scale.load(),
                 length: CallLength::Uniform(mean.max(self.scale.shortest_call())),

@@ -12,7 +12,7 @@ use fleetcap_control_plane::{
     state::{Applied, Change, State},
 };
 use fleetcap_proto::{
-    LeaseId, Moment, SlotName, Version,
+    LeaseId, LimitName, Moment, Version,
     internal::Cluster,
     v1::LeaseTerms,
     words::{Mode, OnOutage},
@@ -22,6 +22,7 @@ use raft::prelude::{Entry, EntryType};
 use super::{
     Pod, Scope, World,
     asked::{Asked, Fields},
+    links::{LinkPromise, Use},
     millis,
     pod::CANCEL_LINGER,
     promise::{Promise, scopes_of},
@@ -35,7 +36,8 @@ const LARGE_STATE_INTERVAL: Duration = millis(250);
 
 pub struct Checker {
     pub limits: Vec<Promise>,
-    windows: Vec<Windows>,
+    pub windows: Vec<Windows>,
+    pub links: Vec<LinkPromise>,
     /// The latest term in which any node has served as leader.
     pub latest_term: u64,
     /// The committed log, from index 1, each entry with the state after it if that is small.
@@ -56,11 +58,12 @@ impl Checker {
     pub fn new(limits: usize, cluster: &Cluster) -> Self {
         let (state, (log, holding, held_until, forced_out)) =
             (State::default().or_founded_by(cluster), Default::default());
-        let windows = vec![Windows::default(); limits];
+        let (windows, links) = (vec![Windows::default(); limits], vec![LinkPromise::default(); limits]);
         let (limits, members_changed) = (vec![Promise::default(); limits], (0, cluster.founders.len()));
         Self {
             limits,
             windows,
+            links,
             latest_term: 0,
             log,
             asked: Asked::default(),
@@ -93,9 +96,22 @@ impl Checker {
 
     /// Whether `hold` or `observe` lets a call outlast its lease. A pod that hears otherwise too late cancels the
     /// call, which takes a moment to reach the vendor.
-    fn is_held(&self, call: &Call, now: Moment) -> bool {
+    fn is_held(&self, call: &Call, lease: LeaseId, now: Moment) -> bool {
         let is_being_cancelled = |heard: &Moment| call.began <= *heard && now < *heard + CANCEL_LINGER;
-        self.holding.contains(&call.lease) || self.held_until.get(&call.lease).is_some_and(is_being_cancelled)
+        self.is_holding(lease) || self.held_until.get(&lease).is_some_and(is_being_cancelled)
+    }
+
+    pub fn is_holding(&self, lease: LeaseId) -> bool {
+        self.holding.contains(&lease)
+    }
+
+    pub fn is_forced_out(&self, lease: LeaseId) -> bool {
+        self.forced_out.contains(&lease)
+    }
+
+    /// Not even a tombstone is left.
+    pub fn is_forgotten(&self, limit: &LimitName) -> bool {
+        self.state.limits.get(limit).is_none()
     }
 
     /// A pod that has never had a lease cannot know that the limit is a rate, and runs calls on its outage cap.
@@ -150,7 +166,7 @@ impl World {
             for scope in &scopes {
                 let (covered, bound) = (self.calls_under_the_promise(limit, scope), promise.bound(scope));
                 assert!(
-                    covered <= bound,
+                    covered <= bound.into(),
                     "the vendor sees {covered} calls of {scope:?} under a cap of {bound}"
                 );
             }
@@ -159,37 +175,45 @@ impl World {
     }
 
     /// A rate can be broken only as a call begins, or as a change is called enforced.
-    pub(super) fn check_start(&mut self, pod: usize, limit: usize, name: &SlotName) {
-        let lease = self.pods[pod].bulkheads[limit].lease;
+    pub(super) fn check_start(&mut self, call: u64, Use { limit, lease, name, permits }: Use) {
+        self.checker.limits[limit].note_start(&name, permits);
         if self.checker.windows[limit].is_rate && self.checker.counts_toward_rate(lease) {
             let scopes =
-                self.checker.windows[limit].note_start(Start { at: self.now, name: name.clone(), lease });
+                self.checker.windows[limit].note_start(Start { at: self.now, name, lease, call, permits });
             self.checker.check_windows(self.now, limit, &scopes);
         }
     }
 
     /// Leaves out only what the guarantee says that it does not cover.
-    fn calls_under_the_promise(&self, limit: usize, scope: &Scope<Arc<str>>) -> u32 {
+    fn calls_under_the_promise(&self, limit: usize, scope: &Scope<Arc<str>>) -> u64 {
         let checker = &self.checker;
         let of_pod = |pod: &Pod| {
-            let calls = pod.calls.values().filter(|call| call.limit == limit && call.at_vendor);
-            let calls = calls.filter(|call| scopes_of(&call.name).any(|its| its == *scope));
-            let (mut strict, mut in_outage) = (0, 0u32);
-            for call in calls {
-                let has_ended = checker.state.leases.get(call.lease).is_none();
-                let held_past_expiry = has_ended && checker.is_held(call, self.now);
+            let calls = pod.calls.values().filter(|call| call.at_vendor);
+            let uses = calls.flat_map(|call| call.uses.iter().map(move |its| (call, its)));
+            let uses =
+                uses.filter(|(_, its)| its.limit == limit && scopes_of(&its.name).any(|it| it == *scope));
+            let (mut strict, mut in_outage) = (Vec::new(), Vec::new());
+            for (call, &Use { lease, permits, .. }) in uses {
+                let has_ended = checker.state.leases.get(lease).is_none();
+                let held_past_expiry = has_ended && checker.is_held(call, lease, self.now);
                 let is_overdue = || match pod.outage_cap {
                     0 => call.is_lost(pod.clock.read(self.now)),
                     _ => has_ended,
                 };
                 match () {
-                    () if held_past_expiry || checker.forced_out.contains(&call.lease) => {}
+                    () if held_past_expiry || checker.is_forced_out(lease) => {}
                     () if call.frozen && is_overdue() => {}
-                    () if pod.bulkheads[limit].cover.spans(call.began, self.now) => strict += 1,
-                    () => in_outage += 1,
+                    () if pod.bulkheads[limit].cover.spans(call.began, self.now) => strict.push(permits),
+                    () => in_outage.push(permits),
                 }
             }
-            strict + in_outage.saturating_sub(pod.outage_cap)
+            // An outage cap is of calls, whatever they cost.
+            in_outage.sort_unstable();
+            strict
+                .into_iter()
+                .chain(in_outage.into_iter().rev().skip(pod.outage_cap as usize))
+                .map(u64::from)
+                .sum::<u64>()
         };
         self.pods.iter().filter(|pod| !pod.calls.is_empty()).map(of_pod).sum()
     }
@@ -273,7 +297,14 @@ impl World {
         }
         let state = copy_if_small(&checker.state);
         checker.log.push((entry, state));
+        for limit in 0..self.limits.len() {
+            self.follow_links(
+                limit,
+                self.checker.state.limits.live(&self.limits[limit]).is_ok_and(|it| it.is_obeyed()),
+            );
+        }
 
+        let checker = &self.checker;
         match outcome {
             Ok(Applied::MemberChanged) => match checker.state.members.voters().count().cmp(&voters) {
                 Ordering::Greater => self.note("learner promoted"),

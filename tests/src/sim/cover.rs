@@ -25,6 +25,10 @@ impl Cover {
             asked_at + Duration::from_millis(terms.lease_ttl_ms.into()).mul_f64(0.98) - CANCEL_LINGER;
     }
 
+    pub fn is_valid(&self, now: Moment) -> bool {
+        now < self.until
+    }
+
     /// Whether a call that began then, and is still running, must have a permit.
     pub fn spans(&self, began: Moment, now: Moment) -> bool {
         self.since < began && now < self.until

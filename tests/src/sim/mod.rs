@@ -12,6 +12,7 @@ mod clock;
 mod cover;
 pub mod disk;
 mod faults;
+mod links;
 mod membership;
 mod node;
 mod operator;
@@ -33,7 +34,7 @@ use std::{
 
 use fleetcap_control_plane::consensus::PeerInput;
 use fleetcap_proto::{
-    LimitName, Moment, SlotName, Version,
+    LimitName, Moment, Version,
     internal::{Cluster, Founder},
 };
 
@@ -43,7 +44,7 @@ pub use pod::{NOTIFY_DELAY, Pod};
 pub use promise::Scope;
 use streams::{Direction, Stream};
 pub use vendor::Vendor;
-pub use workload::{Fate, Load, Names, Outcomes, Wait};
+pub use workload::{Costs, Fate, Load, Names, Outcomes, Wait};
 
 /// Notes what happened, if a trace is wanted.
 macro_rules! trace {
@@ -105,8 +106,10 @@ pub struct World {
     has_operations: bool,
     has_outage_caps: bool,
     has_pushback: bool,
-    /// Whether its limits are rates.
-    has_rates: bool,
+    /// What each of its limits is, for life.
+    kinds: Vec<settings::Kind>,
+    /// Whether it links them.
+    has_links: bool,
     scale: scale::Scale,
     cluster: Cluster,
     checker: Checker,
@@ -154,11 +157,10 @@ enum PodEvent {
         limit: usize,
         load: u64,
     },
-    Offer {
-        limit: usize,
-        name: SlotName,
-        duration: Duration,
-        wait: Wait,
+    Offer(Box<workload::Offer>),
+    Settle {
+        call: u64,
+        actual: u32,
     },
     /// A waiting caller asked to be polled now.
     CallerTimer(u64),
@@ -196,7 +198,8 @@ impl World {
             has_operations: false,
             has_outage_caps: false,
             has_pushback: false,
-            has_rates: false,
+            kinds: vec![settings::Kind::CAP; setup.limits.len()],
+            has_links: false,
             scale: scale::Scale::SMALL,
             limits: setup.limits,
             random,

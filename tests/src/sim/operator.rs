@@ -144,11 +144,13 @@ impl World {
             let stated = self.pods[lease.pod.parse::<usize>().unwrap()].capabilities.map_or(3, |it| it.0);
             let lacks = (limit.on_outage == "hold" && stated & 1 == 0)
                 || (limit.mode == "observe" && stated & 2 == 0)
-                || (limit.on_pushback != "ignore" && stated & 4 == 0);
+                || (limit.on_pushback != "ignore" && stated & 4 == 0)
+                || (!limit.also.is_empty() && stated & 32 == 0);
             let is_named = limit.outdated_pods.contains(&lease.pod);
             // A pod that restarted has two leases under one name.
             let mut namesakes = limit.leases.iter().filter(|other| other.pod == lease.pod);
-            let is_unknown = limit.on_pushback != "ignore" && namesakes.any(|it| self.is_unheard(it));
+            let is_unknown = (limit.on_pushback != "ignore" || !limit.also.is_empty())
+                && namesakes.any(|it| self.is_unheard(it));
             assert!(lacks || is_unknown || !is_named, "pod {} is wrongly called outdated", lease.pod);
             if lacks && lease.state == "active" {
                 assert!(!limit.enforced() && (is_named || limit.outdated_pods.len() == 10), "{limit:?}");

@@ -7,7 +7,7 @@ use std::{
 };
 
 use fleetcap_agent::{
-    pool::{LocalCap, Pool, PoolGroup},
+    pool::{Groups, LocalCap, PodCaps, Pool},
     protocol::{Action, Agent, Config},
 };
 use fleetcap_control_plane::leader::Access;
@@ -22,7 +22,7 @@ use super::{
     cover::Cover,
     millis, trace,
     woken::Woken,
-    workload::{Call, Load, Names, Outcomes, Waiter},
+    workload::{Call, Costs, Load, Names, Outcomes, Waiter},
 };
 
 pub const CANCEL_LINGER: Duration = millis(100);
@@ -37,6 +37,7 @@ pub struct Pod {
     asked_at: (Moment, BTreeMap<String, Moment>),
     /// `None` once the process has ended.
     agent: Option<Agent>,
+    groups: Arc<Groups>,
     /// By limit.
     pub bulkheads: Vec<Bulkhead>,
     /// It knows only a load balancer's address, so it cannot go straight to the leader.
@@ -67,11 +68,18 @@ pub struct Bulkhead {
     pub pool: Arc<Pool>,
     pub local_cap: Option<Arc<LocalCap>>,
     pub outcomes: Outcomes,
-    /// As the vendor counts them.
+    /// What its calls cost, unless a test says.
+    pub costs: Costs,
+    /// Its own calls, as the vendor counts them.
     pub in_flight: u32,
     /// The last that the leader said that it had opened.
     pub lease: LeaseId,
     pub(super) cover: Cover,
+    /// As its last terms had them: each limit that a call takes with its classes, and `hold`.
+    pub(super) links: BTreeMap<usize, Vec<String>>,
+    pub(super) holds: bool,
+    /// The application makes no calls on it, but a link may lead to it.
+    pub(super) is_released: bool,
     /// Each steady load, by its id.
     pub(super) loads: BTreeMap<u64, (Load, Names)>,
 }
@@ -107,6 +115,7 @@ impl World {
         let new = self.add_pod_as(self.pods[old].name.clone(), self.pods[old].outage_cap);
         self.pods[new].capabilities = self.pods[old].capabilities;
         for limit in 0..self.limits.len() {
+            self.pods[new].bulkheads[limit].costs = self.pods[old].bulkheads[limit].costs;
             for (load, names) in self.pods[old].bulkheads[limit].loads.clone().into_values() {
                 self.add_load(new, limit, load, names);
             }
@@ -118,21 +127,23 @@ impl World {
         let index = self.pods.len();
         trace!(self, "pod {index} starts");
         let clock = DriftingClock::new(&mut self.random);
+        let notified = Arc::new(Mutex::new(Vec::new()));
+        let outage = self.limits.iter().map(|name| (name.to_string(), outage_cap)).collect();
+        let groups = Groups::new(PodCaps { outage, local: BTreeMap::new() }, {
+            let notified = Arc::downgrade(&notified);
+            move |pool| notified.upgrade().map(|notified| notified.lock().unwrap().push(pool)).is_some()
+        });
         let config = Config {
+            groups: groups.clone(),
             pod: name.clone(),
             program: String::new(),
             cancel_linger: CANCEL_LINGER,
             seed: self.random.u64(..),
         };
         let mut agent = Agent::new(clock.read(self.now), config);
-        let notified = Arc::new(Mutex::new(Vec::new()));
         let bulkhead = |name: &fleetcap_proto::LimitName| {
-            let notified = Arc::downgrade(&notified);
-            let group = PoolGroup::new(name.as_str(), move |pool| {
-                notified.upgrade().map(|notified| notified.lock().unwrap().push(pool)).is_some()
-            });
-            group.outage.set_calls(outage_cap);
-            agent.add_limit(clock.read(self.now), name.clone(), group.clone());
+            let group = groups.name(name);
+            agent.add_limit(clock.read(self.now), name);
             let (pool, (outcomes, loads)) = (group.pool(&SlotName::default()), Default::default());
             Bulkhead {
                 pool,
@@ -141,6 +152,10 @@ impl World {
                 in_flight: 0,
                 lease: LeaseId(0),
                 cover: Cover::default(),
+                costs: Costs::ONE,
+                links: BTreeMap::new(),
+                holds: false,
+                is_released: false,
                 loads,
             }
         };
@@ -150,6 +165,7 @@ impl World {
             asked_at: Default::default(),
             bulkheads: self.limits.iter().map(bulkhead).collect(),
             agent: Some(agent),
+            groups,
             relayed: false,
             round_trip: self.round_trip,
             dials: 0,
@@ -178,13 +194,19 @@ impl World {
     /// As the SDK does once the limit has long been unused.
     pub fn release_limit(&mut self, pod: usize, limit: usize) {
         let name = self.limits[limit].clone();
-        self.drive_agent(pod, |agent, now| agent.remove_limit(now, &name));
+        self.pods[pod].groups.release(&name);
+        self.pods[pod].bulkheads[limit].is_released = true;
+        self.set_load(pod, limit, None);
+        self.drive_agent(pod, |agent, now| agent.remove_limit(now, name));
     }
 
     /// Takes a released limit up again.
     pub fn resume_limit(&mut self, pod: usize, limit: usize) {
-        let (name, group) = (self.limits[limit].clone(), self.pods[pod].bulkheads[limit].pool.group.clone());
-        self.drive_agent(pod, |agent, now| agent.add_limit(now, name, group));
+        let name = self.limits[limit].clone();
+        let pool = self.pods[pod].groups.name(&name).pool(&SlotName::default());
+        let bulkhead = &mut self.pods[pod].bulkheads[limit];
+        (bulkhead.pool, bulkhead.is_released) = (pool, false);
+        self.drive_agent(pod, |agent, now| agent.add_limit(now, &name));
     }
 
     pub fn shut_down_pod(&mut self, pod: usize) {
@@ -209,7 +231,8 @@ impl World {
             }
             PodEvent::Wake => return,
             PodEvent::Arrival { limit, load } => self.arrive(index, limit, load),
-            PodEvent::Offer { limit, name, duration, wait } => self.call(index, limit, &name, duration, wait),
+            PodEvent::Offer(offer) => self.call(index, *offer),
+            PodEvent::Settle { call, actual } => self.settle(index, call, actual),
             PodEvent::CallerTimer(waiter) => pod.woken.add(waiter),
             PodEvent::Release { call, cancelled } => self.release(index, call, cancelled),
         }
@@ -231,6 +254,7 @@ impl World {
         for terms in all_terms {
             terms.hold &= known.includes(Capabilities::HOLD);
             terms.observe &= known.includes(Capabilities::OBSERVE);
+            terms.links.retain(|_| known.includes(Capabilities::LINKS));
             if !known.includes(Capabilities::PUSHBACK) {
                 (terms.max_pause_ms, terms.adapt, terms.soft_target) = (0, false, None);
             }
@@ -239,7 +263,7 @@ impl World {
             ToAgent::Hello(hello) => hello.takes_claims &= self.pods[pod].capabilities.is_some(),
             ToAgent::Opened(opened) => {
                 let limit = self.limits.iter().position(|name| name.as_str() == opened.limit).unwrap();
-                self.pods[pod].bulkheads[limit].lease = LeaseId(opened.terms.unwrap().lease_id);
+                self.pods[pod].bulkheads[limit].lease = LeaseId(opened.terms.as_ref().unwrap().lease_id);
                 self.note_terms(pod, self.pods[pod].asked_at.1[&opened.limit], opened.terms.as_slice());
             }
             ToAgent::Renewed(renewed) => self.note_terms(pod, self.pods[pod].asked_at.0, &renewed.leases),
@@ -256,8 +280,13 @@ impl World {
     fn note_terms(&mut self, pod: usize, asked_at: Moment, all: &[LeaseTerms]) {
         self.checker.note_terms(self.now, all);
         for bulkhead in &mut self.pods[pod].bulkheads {
-            let terms = all.iter().filter(|terms| terms.lease_id == bulkhead.lease.0);
-            terms.for_each(|terms| bulkhead.cover.renew(self.now, asked_at, terms));
+            if let Some(terms) = all.iter().find(|terms| terms.lease_id == bulkhead.lease.0) {
+                let place = |name: &str| self.limits.iter().position(|it| it.as_str() == name).unwrap();
+                bulkhead.links =
+                    terms.links.iter().map(|it| (place(&it.limit), it.classes.clone())).collect();
+                bulkhead.holds = terms.hold;
+                bulkhead.cover.renew(self.now, asked_at, terms);
+            }
         }
     }
 

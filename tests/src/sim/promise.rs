@@ -15,6 +15,9 @@ pub enum Scope<Name> {
 
 #[derive(Clone, Default)]
 pub struct Promise {
+    /// Of the limit as it is, or as it last was.
+    pub counts_cost: bool,
+    /// In permits.
     pub in_flight: u32,
     pub by_scope: BTreeMap<Scope<Arc<str>>, u32>,
     /// Scopes that have had a call added, or a cap lowered, since they were last found within it.
@@ -41,22 +44,26 @@ pub fn scopes_of(name: &SlotName) -> impl Iterator<Item = Scope<Arc<str>>> {
 }
 
 impl Promise {
-    pub fn note_start(&mut self, name: &SlotName) {
-        self.in_flight += 1;
-        scopes_of(name).for_each(|scope| *self.by_scope.entry(scope).or_default() += 1);
+    /// The sums can wrap only on a rate that observes, where they are not used.
+    pub fn note_start(&mut self, name: &SlotName, permits: u32) {
+        self.in_flight = self.in_flight.wrapping_add(permits);
+        for scope in scopes_of(name) {
+            self.by_scope.entry(scope).and_modify(|sum| *sum = sum.wrapping_add(permits)).or_insert(permits);
+        }
         self.unchecked.extend(scopes_of(name));
     }
 
-    pub fn note_end(&mut self, name: &SlotName) {
-        self.in_flight -= 1;
+    pub fn note_end(&mut self, name: &SlotName, permits: u32) {
+        self.in_flight = self.in_flight.wrapping_sub(permits);
         for scope in scopes_of(name) {
-            let calls = self.by_scope.remove(&scope).unwrap() - 1;
+            let calls = self.by_scope.remove(&scope).unwrap_or(0).wrapping_sub(permits);
             self.by_scope.extend((calls > 0).then_some((scope, calls)));
         }
     }
 
     /// `asked` is `None` if the limit does not exist.
     pub fn follow(&mut self, asked: Option<&Fields>, is_binding: bool) {
+        self.counts_cost = asked.map_or(self.counts_cost, |it| it.number(Field::CountsCost) == Some(1));
         if self.settings.last().is_none_or(|last| last.as_ref() != asked) {
             self.settings.push(asked.cloned());
         }

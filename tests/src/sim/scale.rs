@@ -10,13 +10,15 @@ use super::millis;
 pub struct Scale {
     pub max_pods: usize,
     pub max_cap: u32,
+    /// A limit that counts cost has caps so many times as high, and its calls cost about so much.
+    pub cost_unit: u32,
     /// `None` if every pod is as near as the nodes are to each other.
     pub max_round_trip: Option<Duration>,
 }
 
 impl Scale {
     /// Most seeds have this one, since a few permits among a few pods reach each rule soonest.
-    pub const SMALL: Self = Self { max_pods: 6, max_cap: 10, max_round_trip: None };
+    pub const SMALL: Self = Self { max_pods: 6, max_cap: 10, cost_unit: 1, max_round_trip: None };
 
     /// On log scales: up to 300 pods, caps of 1,000 and round trips of 100 ms.
     pub fn any(random: &mut Rng) -> Self {
@@ -24,6 +26,7 @@ impl Scale {
         Self {
             max_pods: (6.0 * times(50.0)) as usize,
             max_cap: (10.0 * times(100.0)) as u32,
+            cost_unit: 1,
             max_round_trip: Some(millis(100).div_f64(times(5.0))),
         }
     }

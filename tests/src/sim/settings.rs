@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fleetcap_control_plane::state::{Change, Class, Patch, SetLimit};
 use fleetcap_proto::{
-    Rate,
-    words::{Fairness, Mode, OnOutage, OnPushback, PushbackScope},
+    Capabilities, Rate,
+    words::{Counts, Fairness, Mode, OnOutage, OnPushback, PushbackScope},
 };
 
 use super::{Vendor, World, millis, secs};
@@ -18,8 +18,30 @@ const MARGINS: [Option<Duration>; 4] = [None, None, Some(Duration::ZERO), Some(m
 pub const MAX_COOLING: Duration = millis(4_400);
 const CLASSES: [&str; 2] = ["web", "jobs"];
 
+/// What a limit is for life.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    pub is_rate: bool,
+    pub counts_cost: bool,
+}
+
+impl Kind {
+    pub const CAP: Self = Self { is_rate: false, counts_cost: false };
+    pub const RATE: Self = Self { is_rate: true, counts_cost: false };
+
+    /// Whether an agent that states these gets a lease.
+    pub fn suits(self, stated: Option<Capabilities>) -> bool {
+        let has = |needed| stated.is_some_and(|it| it.includes(needed));
+        (!self.is_rate || has(Capabilities::RATES)) && (!self.counts_cost || has(Capabilities::COSTS))
+    }
+}
+
 impl World {
-    pub(super) fn any_settings(&mut self, all: bool) -> Patch {
+    pub(super) fn has_rates(&self) -> bool {
+        self.kinds.iter().any(|kind| kind.is_rate)
+    }
+
+    pub(super) fn any_settings(&mut self, limit: usize, all: bool) -> Patch {
         let (random, max_cap) = (&mut self.random, self.scale.max_cap);
         let [lease_ttl, grace, on_outage] = [(); 3].map(|()| all || random.u32(..3) == 0);
         let settings = Patch {
@@ -34,7 +56,19 @@ impl World {
         };
         let settings =
             if self.has_classes_and_keys { self.with_any_classes_and_keys(settings, all) } else { settings };
-        if self.has_rates { self.as_any_rate(settings, all) } else { settings }
+        let Kind { is_rate, counts_cost } = self.kinds[limit];
+        let settings = if counts_cost { in_costs(settings, self.scale.cost_unit) } else { settings };
+        let settings = if self.has_links { self.with_any_links(settings, limit, all) } else { settings };
+        if is_rate { self.as_any_rate(settings, all) } else { settings }
+    }
+
+    /// Mostly the first two limits link to the others, so that their calls meet there. Other links must be refused.
+    fn with_any_links(&mut self, settings: Patch, limit: usize, all: bool) -> Patch {
+        let is_usual = limit < self.limits.len() / 2;
+        let is_drawn = if is_usual { all || self.random.bool() } else { !all && self.random.u32(..8) == 0 };
+        let first = if is_usual && (all || self.random.u32(..8) > 0) { self.limits.len() / 2 } else { 0 };
+        let also = self.limits[first..].iter().filter(|_| self.random.u32(..3) > 0).cloned().collect();
+        Patch { also: is_drawn.then_some(also), ..settings }
     }
 
     fn as_any_rate(&mut self, settings: Patch, all: bool) -> Patch {
@@ -73,17 +107,22 @@ impl World {
     }
 
     pub(super) fn change_settings(&mut self, duration: Duration) {
-        let name = self.any_limit();
+        let limit = self.random.usize(..self.limits.len());
+        let name = self.limits[limit].clone();
         let if_version = self.committed_state().limits.live(&name).ok().map(|limit| limit.version);
         // A limit that is made again gets every setting, since the default lease would outlast the run.
-        let set =
-            SetLimit { name, patch: self.any_settings(if_version.is_none()), if_version, revert_after: None };
+        let set = SetLimit {
+            name,
+            patch: self.any_settings(limit, if_version.is_none()),
+            if_version,
+            revert_after: None,
+        };
         let change = match self.has_operations.then(|| self.random.u32(..4)) {
             Some(0) if if_version.is_some() => {
                 Change::SetLimit(SetLimit { revert_after: Some(duration), ..set })
             }
             Some(1) => Change::ApplyLimits {
-                limits: vec![(set.name, self.any_settings(true))],
+                limits: vec![(set.name, self.any_settings(limit, true))],
                 prune: self.random.u32(..4) == 0,
                 more_follow: false,
             },
@@ -131,4 +170,16 @@ impl World {
         self.note(what);
         self.send_change(node, change);
     }
+}
+
+/// The same settings for a limit that counts cost, with each count multiplied.
+pub(super) fn in_costs(mut settings: Patch, unit: u32) -> Patch {
+    let of_classes =
+        settings.classes.iter_mut().flatten().flat_map(|(_, class)| {
+            [&mut class.reserved, &mut class.lendable].into_iter().chain(&mut class.max)
+        });
+    let of_keys = settings.key_overrides.iter_mut().flat_map(|keys| keys.values_mut());
+    let others = settings.max_concurrent.iter_mut().chain(settings.per_key_max.iter_mut().flatten());
+    of_classes.chain(of_keys).chain(others).for_each(|count| *count *= unit);
+    Patch { counts: Some(Counts::Cost), ..settings }
 }

@@ -20,6 +20,8 @@ pub struct Vendor {
     pub answer_time: Duration,
     /// A call that it has no room for gets no answer in that time, in place of a refusal.
     pub is_silent: bool,
+    /// Its real cap is on the sum of the calls' costs.
+    pub counts_cost: bool,
 
     pub at_work: u32,
     pub taken: u64,
@@ -32,12 +34,17 @@ pub struct Vendor {
 }
 
 impl Vendor {
+    pub(super) fn weight(&self, cost: u32) -> u32 {
+        if self.counts_cost { cost } else { 1 }
+    }
+
     /// `None` if it takes the call.
     pub(super) fn answer(
         &mut self,
         now: Moment,
         pod: usize,
         key: &Arc<str>,
+        cost: u32,
         random: &mut Rng,
     ) -> Option<Mishap> {
         if let Some(arrivals) = &mut self.arrivals {
@@ -45,7 +52,7 @@ impl Vendor {
         }
         let window = self.real_rate.map_or(Duration::ZERO, |rate| rate.window);
         while self.taken_in_window.pop_front_if(|at| now >= *at + window).is_some() {}
-        let is_full = self.real_cap.is_some_and(|cap| self.at_work >= cap)
+        let is_full = self.real_cap.is_some_and(|cap| self.at_work + self.weight(cost) > cap)
             || self.real_rate.is_some_and(|rate| self.taken_in_window.len() >= rate.calls as usize);
         let mishap = match &mut self.waits {
             (left @ 1.., only, wait) if only.as_ref().is_none_or(|only| only == key) => {
@@ -57,7 +64,7 @@ impl Vendor {
                 Mishap::PushedBack(Duration::ZERO)
             }
             _ => {
-                self.at_work += 1;
+                self.at_work += self.weight(cost);
                 self.taken += 1;
                 self.taken_in_window.push_back(now);
                 return None;

@@ -26,6 +26,9 @@ pub struct Start {
     pub at: Moment,
     pub name: SlotName,
     pub lease: LeaseId,
+    pub call: u64,
+    /// Less any refund.
+    pub permits: u32,
 }
 
 impl Windows {
@@ -34,6 +37,11 @@ impl Windows {
         let scopes = scopes_of(&start.name).collect();
         self.starts.push(start);
         scopes
+    }
+
+    pub fn note_refund(&mut self, call: u64, permits_left: u32) {
+        let start = self.starts.iter_mut().rev().find(|start| start.call == call);
+        start.into_iter().for_each(|start| start.permits = permits_left);
     }
 
     /// Gives the scopes to check, since from now on the latest settings hold for earlier calls too.
@@ -65,15 +73,18 @@ impl Windows {
         now: Moment,
         scope: &Scope<Arc<str>>,
         is_promised: impl Fn(LeaseId) -> bool,
-    ) -> Option<(usize, u32)> {
+    ) -> Option<(u64, u32)> {
         let mut broken = (1, 0);
         for settings in &self.settings {
             // A class that is new had no cap to keep.
             let is_new = matches!(scope, Scope::Class(class) if !settings.classes().contains_key(&**class));
             let counts =
                 |start: &&Start| scopes_of(&start.name).any(|it| it == *scope) && is_promised(start.lease);
-            broken = (self.within(now, settings).filter(counts).count(), bound_under(Some(settings), scope));
-            if broken.0 <= broken.1 as usize || (is_new && self.settings.len() > 1) {
+            broken = (
+                self.within(now, settings).filter(counts).map(|it| u64::from(it.permits)).sum(),
+                bound_under(Some(settings), scope),
+            );
+            if broken.1 == u32::MAX || broken.0 <= broken.1.into() || (is_new && self.settings.len() > 1) {
                 return None;
             }
         }
@@ -88,7 +99,7 @@ impl Windows {
 
 /// Calls that begin within so long of each other can reach the vendor in one window: the first as late as the promise
 /// allows, and the last at once.
-fn span(settings: &Fields) -> Duration {
+pub fn span(settings: &Fields) -> Duration {
     let window = settings.number(Field::Window).unwrap_or(0);
     let margin = settings.number(Field::Margin).unwrap_or((window / 50).max(50));
     millis((window + margin).into()) - millis(window.into()) / 100

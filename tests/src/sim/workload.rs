@@ -3,12 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fleetcap_agent::{
-    admission::{Admission, Source, Step, Tickets},
+    admission::{Admission, Refused, Source, Step, Tickets},
     pool::{Mishap, Refusal, Waits},
 };
 use fleetcap_proto::{LeaseId, Moment, SlotName};
 
-use super::{Event, PodEvent, Scope, World, millis, pod::CANCEL_LINGER, promise::scopes_of, trace};
+use super::{
+    Event, PodEvent, Scope, World, links::Use, millis, pod::CANCEL_LINGER, promise::scopes_of, trace,
+};
 use crate::arrivals::{CallLength, exponential};
 
 /// Poisson arrivals that go on until they are replaced.
@@ -30,6 +32,23 @@ impl Names {
     pub const NONE: Self = Self { classes: &[""], keys: &[""] };
 }
 
+/// Each call's cost is drawn evenly from these.
+#[derive(Clone, Copy, Debug)]
+pub struct Costs {
+    pub least: u32,
+    pub most: u32,
+    /// If this is set, a call is settled while it runs, at up to so many times its cost.
+    pub settled_at_most: Option<f64>,
+}
+
+impl Costs {
+    pub const ONE: Self = Self::between(1, 1);
+
+    pub const fn between(least: u32, most: u32) -> Self {
+        Self { least, most, settled_at_most: None }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Wait {
     Try,
@@ -42,7 +61,12 @@ pub struct Outcomes {
     pub admitted: u64,
     /// Of those, how many waited for nothing.
     pub local: u64,
+    /// The sum of their costs as settled, and the longest that one waited.
+    pub cost: u64,
+    pub longest_wait: Duration,
     pub refused: BTreeMap<Refusal, u64>,
+    /// The limit that refused the last, and how soon that was to have room.
+    pub last_refusal: Option<(Arc<str>, Option<Duration>)>,
     /// Refusals of calls that had an idle permit in their own pod.
     pub refused_with_permit: u64,
     pub cancelled: u64,
@@ -63,9 +87,12 @@ pub struct Fate {
 
 pub struct Call {
     pub limit: usize,
-    pub lease: LeaseId,
+    /// Of that limit, and then of its links.
+    pub uses: Vec<Use>,
+    /// With those that it may have skipped.
+    pub knows_links: Vec<usize>,
     pub began: Moment,
-    pub name: SlotName,
+    cost: u32,
     source: Source,
     tickets: Tickets,
     /// Set if the vendor turned it away.
@@ -84,17 +111,22 @@ pub struct Waiter {
 }
 
 /// A call that has yet to be admitted.
-struct Offer {
+pub struct Offer {
     at: Moment,
     limit: usize,
     name: SlotName,
+    cost: u32,
     duration: Duration,
     wait: Wait,
 }
 
 impl Call {
     pub fn is_lost(&self, now: Moment) -> bool {
-        self.source.is_lost(self.tickets.call_id(), &now)
+        self.tickets.is_lost(&self.source, &now)
+    }
+
+    pub fn lease(&self) -> LeaseId {
+        self.uses[0].lease
     }
 }
 
@@ -131,7 +163,9 @@ impl World {
     }
 
     pub fn offer_at(&mut self, at: Moment, pod: usize, limit: usize, duration: Duration, wait: Wait) {
-        self.at(at, Event::Pod(pod, PodEvent::Offer { limit, name: SlotName::default(), duration, wait }));
+        let offer =
+            Offer { at, limit, name: SlotName::default(), cost: self.draw_cost(pod, limit), duration, wait };
+        self.at(at, Event::Pod(pod, PodEvent::Offer(offer.into())));
     }
 
     /// Makes some calls at once on the first limit, in a class and for a key.
@@ -150,18 +184,21 @@ impl World {
 
     /// Makes a call now, on the first limit.
     pub fn offer_named(&mut self, pod: usize, name: SlotName, duration: Duration, wait: Wait) {
-        self.offer_on(pod, 0, name, duration, wait);
+        let cost = self.draw_cost(pod, 0);
+        self.offer_on(pod, 0, name, cost, duration, wait);
     }
 
-    pub(super) fn offer_on(
+    pub fn offer_on(
         &mut self,
         pod: usize,
         limit: usize,
         name: SlotName,
+        cost: u32,
         duration: Duration,
         wait: Wait,
     ) {
-        self.at(self.now, Event::Pod(pod, PodEvent::Offer { limit, name, duration, wait }));
+        let offer = Offer { at: self.now, limit, name, cost, duration, wait };
+        self.at(self.now, Event::Pod(pod, PodEvent::Offer(offer.into())));
     }
 
     /// Makes some calls at once.
@@ -189,35 +226,31 @@ impl World {
             let duration = load.length.draw(&mut self.random);
             let [class, key] = [names.classes, names.keys]
                 .map(|names| if let [only] = names { only } else { names[self.random.usize(..names.len())] });
-            self.call(pod, limit, &SlotName::unchecked(class, key), duration, load.wait);
+            let (name, cost) = (SlotName::unchecked(class, key), self.draw_cost(pod, limit));
+            self.call(pod, Offer { at: self.now, limit, name, cost, duration, wait: load.wait });
             self.schedule_arrival(pod, limit, id, load);
         }
     }
 
-    pub(super) fn call(
-        &mut self,
-        index: usize,
-        limit: usize,
-        name: &SlotName,
-        duration: Duration,
-        wait: Wait,
-    ) {
-        let pod = &mut self.pods[index];
+    pub(super) fn call(&mut self, index: usize, offer: Offer) {
+        let (pod, offer) = (&mut self.pods[index], Offer { at: self.now, ..offer });
+        let Offer { limit, ref name, cost, wait, .. } = offer;
         let (now, bulkhead) = (pod.clock.read(self.now), &mut pod.bulkheads[limit]);
         let source =
             Source::Leased { pool: bulkhead.pool.group.pool(name), local_cap: bulkhead.local_cap.clone() };
-        let offer = Offer { at: self.now, limit, name: name.clone(), duration, wait };
         if let Some(tickets) = source.take_idle(&now) {
             bulkhead.outcomes.local += 1;
             return self.begin_call(index, offer, source, tickets);
         }
         let waits = match wait {
             Wait::Try => {
-                let outcome = source.try_acquire(now);
+                let outcome = source.try_acquire(cost, now);
                 return self.conclude(index, offer, source, outcome);
             }
-            Wait::Borrow => Waits::default(),
-            Wait::Queue { limit, max_wait } => Waits { borrow_wait: None, queue_limit: limit, max_wait },
+            Wait::Borrow => Waits { cost, ..Waits::default() },
+            Wait::Queue { limit, max_wait } => {
+                Waits { borrow_wait: None, queue_limit: limit, max_wait, cost }
+            }
         };
         let (id, admission) = (self.new_id(), Admission::new(source, waits, Moment::NEVER));
         self.pods[index].waiters.insert(id, Waiter { offer, admission, wake_at: Moment::NEVER });
@@ -240,6 +273,11 @@ impl World {
                 }
             };
             let Waiter { offer, admission, .. } = pod.waiters.remove(&id).unwrap();
+            // A call with a cost or links never takes the hot path, and may still have waited for nothing.
+            let is_local = outcome.is_ok()
+                && offer.at == self.now
+                && admission.source().pool().unwrap().group.links().is_some();
+            pod.bulkheads[offer.limit].outcomes.local += u64::from(is_local);
             self.conclude(index, offer, admission.source().clone(), outcome);
         }
     }
@@ -247,9 +285,10 @@ impl World {
     pub(super) fn cancel_lost_calls(&mut self, index: usize) {
         let pod = &mut self.pods[index];
         let now = pod.clock.read(self.now);
-        // If any call on a limit is lost, its oldest is, unless an outage cap spares that.
+        // If any call on a limit is lost, its oldest is, unless an outage cap spares that, or they differ in links.
         let oldest = |limit| pod.calls.values().find(|call| call.limit == limit && !call.cancelled);
-        if pod.outage_cap == 0 && !(0..pod.bulkheads.len()).filter_map(oldest).any(|call| call.is_lost(now)) {
+        let is_simple = pod.outage_cap == 0 && !self.has_links;
+        if is_simple && !(0..pod.bulkheads.len()).filter_map(oldest).any(|call| call.is_lost(now)) {
             return;
         }
         let mut lost = Vec::new();
@@ -272,9 +311,9 @@ impl World {
     pub(super) fn end_at_vendor(&mut self, pod: usize, id: u64) {
         let Some(call) = self.pods[pod].calls.get_mut(&id).filter(|call| call.at_vendor) else { return };
         call.at_vendor = false;
-        self.vendor.at_work -= u32::from(call.mishap.is_none());
+        self.vendor.at_work -= call.mishap.map_or(self.vendor.weight(call.cost), |_| 0);
         let limit = call.limit;
-        self.checker.limits[limit].note_end(&call.name);
+        call.uses.iter().for_each(|its| self.checker.limits[its.limit].note_end(&its.name, its.permits));
         self.pods[pod].bulkheads[limit].in_flight -= 1;
         trace!(self, "pod {pod} ends call {id} on limit {limit}");
         self.at(self.now, Event::Pod(pod, PodEvent::Release { call: id, cancelled: false }));
@@ -286,13 +325,42 @@ impl World {
             let call = pod.calls.remove(&id).unwrap();
             let now = pod.clock.read(self.now);
             if let Some(mishap) = call.mishap {
-                call.source.record(now, call.tickets.began(), mishap);
+                call.tickets.record(&call.source, now, mishap);
                 if matches!(mishap, Mishap::PushedBack(wait) if !wait.is_zero()) {
                     self.vendor.wait_heard_at = Some(self.now);
                 }
             }
             call.source.release(call.tickets, &now);
         }
+    }
+
+    /// Does so for the pod's newest call.
+    pub fn settle_last_call(&mut self, pod: usize, actual: u32) {
+        let call = *self.pods[pod].calls.keys().next_back().unwrap();
+        self.at(self.now, Event::Pod(pod, PodEvent::Settle { call, actual }));
+    }
+
+    pub(super) fn settle(&mut self, index: usize, id: u64, actual: u32) {
+        let pod = &mut self.pods[index];
+        let Some(call) = pod.calls.get_mut(&id).filter(|call| call.at_vendor) else { return };
+        call.tickets.settle(pod.clock.read(self.now), actual);
+        let outcomes = &mut pod.bulkheads[call.limit].outcomes;
+        outcomes.cost = (outcomes.cost + u64::from(actual)).saturating_sub(call.cost.into());
+        let is_refund = actual < call.cost;
+        for its in call.uses.iter_mut().filter(|its| actual < its.permits) {
+            if self.checker.limits[its.limit].counts_cost {
+                self.checker.limits[its.limit].note_end(&its.name, its.permits - actual);
+                self.checker.windows[its.limit].note_refund(id, actual);
+                its.permits = actual;
+            }
+        }
+        trace!(self, "pod {index} settles call {id} at {actual}");
+        self.note(if is_refund { "estimate refunded" } else { "estimate exceeded" });
+    }
+
+    fn draw_cost(&mut self, pod: usize, limit: usize) -> u32 {
+        let Costs { least, most, .. } = self.pods[pod].bulkheads[limit].costs;
+        if least < most { self.random.u32(least..=most) } else { least }
     }
 
     fn schedule_arrival(&mut self, pod: usize, limit: usize, id: u64, load: Load) {
@@ -302,21 +370,24 @@ impl World {
 
     fn begin_call(&mut self, pod: usize, offer: Offer, source: Source, tickets: Tickets) {
         self.note_fate(pod, &offer, true);
-        let Offer { limit, name, duration, .. } = offer;
-        let mishap = self.vendor.answer(self.now, pod, &name.key, &mut self.random);
+        let Offer { at, limit, name, cost, duration, .. } = offer;
+        let mishap = self.vendor.answer(self.now, pod, &name.key, cost, &mut self.random);
         let duration = mishap.map_or(duration, |_| self.vendor.answer_time);
         let observed = source.pool().unwrap().group.observing.running_calls() > 0;
         self.note_many("call let through by observe", observed.into());
         let is_unleased = source.check(self.pods[pod].clock.read(self.now)).is_err();
         self.note_many("call on an outage cap", is_unleased.into());
-        self.checker.limits[limit].note_start(&name);
-        self.check_start(pod, limit, &name);
-        for scope in scopes_of(&name).skip(1) {
+        let (id, uses) = (self.new_id(), self.uses_of(pod, limit, &name, cost));
+        trace!(self, "pod {pod} begins call {id} as {uses:?}");
+        uses.iter().for_each(|its| self.check_start(id, its.clone()));
+        self.check_links_are_taken(pod, limit);
+        self.note_many("call on several limits", (uses.len() > 1).into());
+        self.note_many("link skipped", (uses.len() < self.pods[pod].bulkheads[limit].links.len()).into());
+        for scope in scopes_of(&uses[0].name).skip(1) {
             let promise = &self.checker.limits[limit];
             let what = if matches!(scope, Scope::Key(_)) { "key at its cap" } else { "class at its cap" };
-            self.note_many(what, (promise.by_scope[&scope] == promise.bound(&scope)).into());
+            self.note_many(what, (promise.by_scope.get(&scope) == Some(&promise.bound(&scope))).into());
         }
-        let id = self.new_id();
         let bulkhead = &mut self.pods[pod].bulkheads[limit];
         bulkhead.in_flight += 1;
         let local_cap = bulkhead.local_cap.as_ref().map_or(u32::MAX, |cap| cap.semaphore.allowed());
@@ -324,11 +395,15 @@ impl World {
         let is_at_local_cap = bulkhead.in_flight == local_cap;
         bulkhead.outcomes.admitted += 1;
         bulkhead.outcomes.work += duration;
+        bulkhead.outcomes.cost += u64::from(cost);
+        bulkhead.outcomes.longest_wait = bulkhead.outcomes.longest_wait.max(self.now.since(at));
+        let settled_at_most = bulkhead.costs.settled_at_most;
         let call = Call {
             limit,
-            lease: bulkhead.lease,
+            uses,
+            knows_links: bulkhead.links.keys().copied().collect(),
             began: self.now,
-            name: name.clone(),
+            cost,
             source,
             tickets,
             mishap,
@@ -337,14 +412,14 @@ impl World {
             cancelled: false,
         };
         self.pods[pod].calls.insert(id, call);
-        trace!(
-            self,
-            "pod {pod} begins call {id} on limit {limit} as {name:?}, one of {}",
-            self.checker.limits[limit].in_flight
-        );
         self.note("call admitted");
         self.note_many("pod at its local cap", is_at_local_cap.into());
         self.after(duration, Event::VendorDone { pod, call: id });
+        if let Some(most) = settled_at_most {
+            let (delay, actual) =
+                (self.between(Duration::ZERO, duration), most * self.random.f64() * f64::from(cost));
+            self.after(delay, Event::Pod(pod, PodEvent::Settle { call: id, actual: actual as u32 }));
+        }
     }
 
     fn note_fate(&mut self, pod: usize, offer: &Offer, admitted: bool) {
@@ -362,17 +437,27 @@ impl World {
         }
     }
 
-    fn conclude(&mut self, pod: usize, offer: Offer, source: Source, outcome: Result<Tickets, Refusal>) {
-        let refusal = match outcome {
+    fn conclude(&mut self, pod: usize, offer: Offer, source: Source, outcome: Result<Tickets, Refused>) {
+        let Refused { refusal, by, .. } = match outcome {
             Ok(tickets) => return self.begin_call(pod, offer, source, tickets),
             Err(refusal) => refusal,
         };
         self.note_fate(pod, &offer, false);
         self.note_many("call refused for a pause", (refusal == Refusal::Paused).into());
         self.note_many("call refused for a rate", (refusal == Refusal::RateExceeded).into());
-        trace!(self, "pod {pod} refuses a call on limit {} as {:?}: {refusal:?}", offer.limit, offer.name);
+        let (refuser, now) = (by.pool().unwrap().group.limit.clone(), self.clock_of(pod));
+        self.note_many("cost too high", (refusal == Refusal::CostTooHigh).into());
+        self.note_many("call refused by a link", (*refuser != *self.limits[offer.limit].as_str()).into());
+        trace!(
+            self,
+            "pod {pod} refuses a call of cost {} on limit {} as {:?}: {refusal:?} by {refuser}",
+            offer.cost,
+            offer.limit,
+            offer.name
+        );
         let outcomes = &mut self.pods[pod].bulkheads[offer.limit].outcomes;
         *outcomes.refused.entry(refusal).or_default() += 1;
+        outcomes.last_refusal = Some((refuser, by.room_at(now).map(|at| at.since(now))));
         outcomes.refused_with_permit += u64::from(source.pool().unwrap().semaphore.idle() > 0);
     }
 }

@@ -6,6 +6,7 @@ mod calls;
 mod cases;
 mod central;
 mod config;
+pub mod costs;
 pub mod pushback;
 mod simulated;
 mod verdict;

@@ -1,15 +1,11 @@
 //! No sequence of messages, however senseless, panics a node or an agent.
 
-use fleetcap_agent::{
-    pool::PoolGroup,
-    protocol::{Agent, Config},
-};
 use fleetcap_control_plane::{
     consensus::{PeerInput, Store},
     replica::{self, Output, Replica},
 };
 use fleetcap_proto::{
-    Moment, SlotName, Version,
+    Moment, Version,
     internal::{
         ChangeMember, Cluster, Command, Founder, MemberRecord, OpenLease, SetCeiling, SetLimit, StateImage,
         command::Change,
@@ -23,7 +19,9 @@ use protobuf::ProtobufEnum;
 use raft::prelude::{ConfChange, ConfChangeType, ConfState, Entry, EntryType, Message, MessageType};
 
 use crate::{
-    calls_of, fleet,
+    calls_of,
+    costs::{by_cost, cap},
+    fleet,
     rates::{fleet_with, rate},
     seeded,
 };
@@ -42,6 +40,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                 if b == 7 && flag { "?" } else { "" }.to_owned(),
                 if slot > 0 { (slot % 2).to_string() } else { String::new() },
             );
+            let spent = vec![SpentPermits { slot, permits, left_ms: b as u32 }; b as usize % 3];
             match kind {
                 0 => {
                     let holdings = vec![Holding { lease_id, slot, permits }; b as usize % 3];
@@ -76,6 +75,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         listening: b as u32,
                         wait_ms: permits,
                         cools_in_ms: flag.then_some(permits),
+                        spent,
                         class,
                         key,
                     })
@@ -90,6 +90,8 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         waited_us: vec![a; b as usize % 20],
                         time_left_ms: permits,
                         most: flag.then_some(b as u32),
+                        costs: [permits, b as u32].repeat(lease_id as usize),
+                        highest_cost: b as u32,
                     });
                     ToLeader::Borrow(Borrow { lease_id, slot, permits, queued: flag, class, key, claim })
                 }
@@ -100,6 +102,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                     in_flight: b as u32,
                     answers_recall: flag,
                     cools_in_ms: (b > 2).then_some(permits),
+                    spent,
                 }),
                 11 => ToLeader::CloseSlot(CloseSlot { lease_id, slot }),
                 12 => {
@@ -115,6 +118,8 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                         unanswered: permits,
                         waited_us: a,
                         signals: b as u32,
+                        admitted_cost: a,
+                        refused_cost: b,
                     };
                     ToLeader::Traffic(Traffic {
                         lease_id,
@@ -131,10 +136,7 @@ fn to_leader() -> impl Strategy<Value = ToLeader> {
                     signals: vec![Signal { age_us: a, ok_before: b as u32 }; b as usize % 70],
                     soft_target: flag.then_some(permits),
                 }),
-                _ => {
-                    let batch = SpentPermits { slot, permits, left_ms: b as u32 };
-                    ToLeader::Close(Close { lease_id, spent: vec![batch; b as usize % 3] })
-                }
+                _ => ToLeader::Close(Close { lease_id, spent }),
             }
         },
     )
@@ -160,6 +162,10 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
             soft_target: reuse,
             window_ms: if a % 4 == 3 { b as u32 } else { 0 },
             margin_ms: grace_ms,
+            max_cost: (a % 3 == 2).then_some(b as u32),
+            links: ["other", "vendor", "other"].map(|it| Link { limit: it.into(), classes: Vec::new() })
+                [..a as usize % 4]
+                .into(),
         };
         match kind {
             0 => ToAgent::Hello(Hello {
@@ -200,6 +206,8 @@ fn to_agent() -> impl Strategy<Value = ToAgent> {
                 refused: reuse,
                 cap: b as i32,
                 room_in_ms: permits,
+                room: b as u32,
+                max_cost: (b == 6).then_some(permits),
             }),
             11 => ToAgent::Paused(Paused {
                 lease_id,
@@ -216,7 +224,12 @@ proptest! {
 
     #[test]
     fn a_senseless_agent_takes_nothing_from_an_honest_one(steps in vec((0..2usize, to_leader(), 0..30u64), 0..120)) {
-        let mut world = if steps.len() % 3 == 0 { fleet_with(rate("10/1h"), 1) } else { fleet(10, &[0.0]) };
+        let mut world = match steps.len() % 5 {
+            0 => fleet_with(rate("10/1h"), 1),
+            1 => fleet_with(by_cost(rate("10/1h")), 1),
+            2 => fleet_with(by_cost(cap(10)), 1),
+            _ => fleet(10, &[0.0]),
+        };
         let on_pushback = (steps.len() % 2 == 0).then_some(fleetcap_proto::words::OnPushback::Adapt);
         world.set(0, fleetcap_control_plane::state::Patch { on_pushback, ..Default::default() });
         world.offer(0, 0, 4, secs(100), fleetcap_tests::sim::Wait::Borrow);
@@ -228,7 +241,7 @@ proptest! {
                 let stream = world.open_raw(leader);
                 if pause > 3 {
                     let term = world.nodes[leader].leading_term().unwrap();
-                    let attach = Attach { agent_id: which as u64, term, epoch, ..Default::default() };
+                    let attach = Attach { agent_id: which as u64, term, epoch, capabilities: Some(63), sends_claims: pause > 10, ..Default::default() };
                     world.send_raw(stream, ToLeader::Attach(attach));
                     world.send_raw(stream, ToLeader::Open(Open { limit: "vendor".into() }));
                 }
@@ -258,9 +271,8 @@ proptest! {
 
     #[test]
     fn an_agent_never_admits_more_than_it_was_granted(steps in vec((to_agent(), 0..400u64, 0..3), 0..150)) {
-        let (mut now, pool) = (Moment(1), PoolGroup::new("vendor", |_| true).pool(&SlotName::default()));
-        let mut agent = Agent::new(now, Config { pod: String::new(), program: String::new(), cancel_linger: millis(100), seed: 1 });
-        agent.add_limit(now, "vendor".parse().unwrap(), pool.group.clone());
+        let mut now = Moment(1);
+        let (mut agent, pool) = crate::lone_agent(now);
         let (mut granted, mut calls) = (0, Vec::new());
         for (message, pause, callers) in steps {
             now = now + millis(pause);
@@ -271,7 +283,7 @@ proptest! {
             }
             granted += if let ToAgent::Grant(grant) = &message { grant.permits as usize } else { 0 };
             agent.handle_message(now, message);
-            calls.extend((0..callers).filter_map(|_| pool.try_acquire(&now).ok()));
+            calls.extend((0..callers).filter_map(|_| pool.try_acquire(now, 1).ok()));
             prop_assert!(calls.len() <= granted && pool.semaphore.in_flight() as usize == calls.len());
             calls.pop_if(|_| pause % 3 == 0).map(|call| pool.release(call, &now));
         }

@@ -4,10 +4,12 @@ mod access;
 mod adapting;
 mod arbitrary;
 mod classes;
+mod costs;
 mod dead_pods;
 mod diagnosis;
 mod failover;
 mod keys;
+mod links;
 mod membership;
 mod observing;
 mod operating;
@@ -24,10 +26,15 @@ mod seeds;
 mod trials;
 mod upgrades;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use fleetcap_agent::{
+    pool::{Groups, PodCaps, Pool},
+    protocol::{Agent, Config},
+};
 use fleetcap_control_plane::state::Patch;
-use fleetcap_tests::sim::{Load, Wait, World, secs};
+use fleetcap_proto::{Moment, SlotName};
+use fleetcap_tests::sim::{Load, Wait, World, millis, secs};
 
 const FOR_GOOD: Duration = secs(1_000);
 const QUEUED: Wait = Wait::Queue { limit: 100, max_wait: secs(60) };
@@ -39,6 +46,17 @@ fn idle_fleet(cap: u32, settings: Patch, pods: usize) -> World {
     (0..pods).for_each(|_| _ = world.add_pod());
     world.run_for(secs(1));
     world
+}
+
+/// An agent with no world around it, and its pool on the limit `vendor`.
+fn lone_agent(now: Moment) -> (Agent, Arc<Pool>) {
+    let (groups, limit) = (Groups::new(PodCaps::default(), |_| true), "vendor".parse().unwrap());
+    let pool = groups.name(&limit).pool(&SlotName::default());
+    let config =
+        Config { pod: "pod".into(), program: String::new(), cancel_linger: millis(100), groups, seed: 1 };
+    let mut agent = Agent::new(now, config);
+    agent.add_limit(now, &limit);
+    (agent, pool)
 }
 
 /// The mean of a reading over some time.

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use fleetcap_agent::{
-    pool::{Pool, PoolGroup, Refusal},
-    protocol::{Action, Agent, Config},
+    pool::{Pool, Refusal},
+    protocol::{Action, Agent},
 };
 use fleetcap_proto::{Moment, SlotName, v1::*};
 use fleetcap_tests::sim::{millis, secs};
@@ -28,13 +28,8 @@ fn hello(term: u64) -> ToAgent {
 impl Script {
     /// An agent that has just been granted 3 permits by the leader of term 2.
     fn new() -> Self {
-        let (now, pool) =
-            (Moment::ZERO + secs(100), PoolGroup::new("vendor", |_| true).pool(&SlotName::default()));
-        let mut agent = Agent::new(
-            now,
-            Config { pod: "pod".into(), program: String::new(), cancel_linger: millis(100), seed: 1 },
-        );
-        agent.add_limit(now, "vendor".parse().unwrap(), pool.group.clone());
+        let now = Moment::ZERO + secs(100);
+        let (agent, pool) = crate::lone_agent(now);
         let mut script = Self { agent, pool, now };
         script.pass(Duration::ZERO);
         script.hear(hello(2));
@@ -86,11 +81,11 @@ fn attach(actions: &[Action]) -> &Attach {
 #[test]
 fn a_permit_in_use_is_returned_only_when_its_call_ends_and_is_reported_until_then() {
     let mut script = Script::new();
-    let [ended, _running] = [(); 2].map(|()| script.pool.try_acquire(&script.now).unwrap());
+    let [ended, _running] = [(); 2].map(|()| script.pool.try_begin(&script.now).unwrap());
     let drain = Recall { lease_id: LEASE, slot: 0, permits: 3, drain: true, ..Recall::default() };
     assert_eq!(returned(&script.hear(ToAgent::Recall(drain))), 1);
     script.pool.release(ended, &script.now);
-    assert_eq!(script.pool.try_acquire(&script.now).unwrap_err(), Refusal::Full);
+    assert_eq!(script.pool.try_acquire(script.now, 1).unwrap_err(), Refusal::Full);
     assert_eq!(returned(&script.pass(Duration::ZERO)), 1);
     assert_eq!(attach(&script.redial(2)).holdings[0].permits, 1);
 }
@@ -110,8 +105,8 @@ fn a_late_answer_gives_only_what_is_left_since_the_renewal_was_sent() {
     let sent = script.now;
     script.pass(millis(1_900));
     script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)], fleet_size: 1 }));
-    let call = script.pool.try_acquire(&(sent + millis(9_999))).unwrap();
-    assert_eq!(script.pool.try_acquire(&(sent + secs(10))).unwrap_err(), Refusal::NoLease);
+    let call = script.pool.try_begin(&(sent + millis(9_999))).unwrap();
+    assert_eq!(script.pool.try_acquire(sent + secs(10), 1).unwrap_err(), Refusal::NoLease);
     let lost_after = |wait| script.pool.is_lost(call.call_id(), &(sent + millis(wait)));
     assert_eq!((lost_after(14_899), lost_after(14_900)), (false, true));
 }
@@ -137,7 +132,7 @@ fn the_slot_of_a_class_that_does_not_exist_is_closed_once_it_is_idle() {
     for unknown_class in [true, false] {
         let mut script = Script::new();
         let pool = script.pool.group.pool(&SlotName::new("web", "").unwrap());
-        pool.note_miss(script.now);
+        pool.note_miss(script.now, 1);
         script.agent.handle_notified(script.now, pool);
         let asked =
             |action| if let Action::Send(ToLeader::Borrow(it)) = action { Some(it.slot) } else { None };
@@ -162,16 +157,16 @@ fn a_lease_that_an_answer_leaves_out_is_not_renewed_and_a_later_one_revives_its_
         script.pass(secs(2));
         script.hear(ToAgent::Renewed(Renewed::default()));
     }
-    assert_eq!(script.pool.try_acquire(&script.now).unwrap_err(), Refusal::NoLease);
+    assert_eq!(script.pool.try_acquire(script.now, 1).unwrap_err(), Refusal::NoLease);
     script.pass(secs(2));
     script.hear(ToAgent::Renewed(Renewed { leases: vec![terms(LEASE)], fleet_size: 1 }));
-    assert!((0..3).all(|_| script.pool.try_acquire(&script.now).is_ok()));
+    assert!((0..3).all(|_| script.pool.try_begin(&script.now).is_some()));
 }
 
 #[test]
 fn calls_left_over_from_an_expired_lease_take_up_room_but_are_never_reported_as_permits() {
     let mut script = Script::new();
-    let old_call = script.pool.try_acquire(&script.now).unwrap();
+    let old_call = script.pool.try_begin(&script.now).unwrap();
     script.hear(ToAgent::Expired(Expired { lease_id: LEASE, forced: false }));
     assert!(script.pool.is_lost(old_call.call_id(), &script.now));
     script.hear(ToAgent::Opened(Opened {
@@ -181,5 +176,5 @@ fn calls_left_over_from_an_expired_lease_take_up_room_but_are_never_reported_as_
     }));
     assert_eq!(attach(&script.redial(2)).holdings, [Holding { lease_id: 8, slot: 0, permits: 0 }]);
     script.grant(8, 2);
-    assert!(script.pool.try_acquire(&script.now).is_ok() && script.pool.try_acquire(&script.now).is_err());
+    assert!(script.pool.try_begin(&script.now).is_some() && script.pool.try_begin(&script.now).is_none());
 }

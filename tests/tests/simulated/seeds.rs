@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, ops::ControlFlow, rc::Rc};
 
-use fleetcap_tests::sim::campaign::{self, FIRST_RATE_SEED, must_reach};
+use fleetcap_tests::sim::campaign::{self, FIRST_CONTRACT_SEED, FIRST_RATE_SEED, must_reach};
 
 #[test]
 fn the_cap_holds_under_every_fault_and_everything_recovers() {
@@ -12,6 +12,11 @@ fn the_cap_holds_under_every_fault_and_everything_recovers() {
 #[test]
 fn a_rate_holds_under_every_fault_and_everything_recovers() {
     run(FIRST_RATE_SEED, 300);
+}
+
+#[test]
+fn costs_and_links_hold_under_every_fault_and_everything_recovers() {
+    run(FIRST_CONTRACT_SEED, 300);
 }
 
 fn run(first: u64, seeds: u64) {

@@ -90,11 +90,17 @@ pub async fn run(Args { servers, first, end, limits, limits_each, tls_ca }: Args
         for agent in
             unstarted.by_ref().take(if is_keeping_up { STARTS_PER_TICK.div_ceil(limits_each) } else { 0 })
         {
-            let (link, handle) =
-                Link::new(servers.clone(), credentials.clone(), agent.to_string(), String::new(), TICK);
+            let (link, handle) = Link::new(
+                servers.clone(),
+                credentials.clone(),
+                agent.to_string(),
+                String::new(),
+                TICK,
+                Default::default(),
+            );
             let names =
                 (agent..agent + limits_each).map(|limit| (limit % limits).to_string().parse().unwrap());
-            groups.extend(names.map(|name| handle.add_limit(name, 0)));
+            groups.extend(names.map(|name| handle.add_limit(name)));
             handles.push(handle);
             tokio::spawn(link.run());
         }

@@ -2,7 +2,7 @@
 
 use std::{num::NonZero, ops::ControlFlow, process::ExitCode};
 
-use fleetcap_tests::sim::campaign::{self, FIRST_RATE_SEED, must_reach};
+use fleetcap_tests::sim::campaign::{self, FIRST_CONTRACT_SEED, FIRST_RATE_SEED, must_reach};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,6 +13,9 @@ pub struct Args {
     /// Count from the first of the seeds whose limits are rates
     #[arg(long)]
     rates: bool,
+    /// Count from the first of those whose limits are of every kind, count cost and are linked
+    #[arg(long, conflicts_with = "rates")]
+    contracts: bool,
     /// Replay this one seed, and print all that happens
     #[arg(long, value_name = "SEED")]
     trace: Option<u64>,
@@ -28,7 +31,9 @@ pub fn run(args: &Args) -> ExitCode {
         println!("seed {seed} failed; replay it with --trace {seed}");
         ControlFlow::Continue(())
     };
-    let first = args.first + if args.rates { FIRST_RATE_SEED } else { 0 };
+    let first = args.first
+        + FIRST_RATE_SEED * u64::from(args.rates)
+        + FIRST_CONTRACT_SEED * u64::from(args.contracts);
     match campaign::run_many(first..first + args.seeds, threads, report) {
         Ok(tally) => {
             let count = |what| tally.get(what).copied().unwrap_or(0);
