@@ -60,10 +60,15 @@ impl Access {
         let Some(classes) = self.classes.as_ref().filter(|classes| !classes.contains(class)) else {
             return true;
         };
-        all.get(limit).map(Limit::settings).filter(|_| class.is_empty()).is_some_and(|settings| {
-            let is_linked = !settings.also.is_empty() || all.linking_to(limit).next().is_some();
-            is_linked && classes.iter().any(|its| !settings.has_class(its))
-        })
+        let settings_of = |name: &LimitName| all.get(name).map(Limit::settings);
+        let has_class =
+            |name: &LimitName, class: &str| settings_of(name).is_some_and(|it| it.has_class(class));
+        let is_taken_with = |name: &&LimitName| *name == limit || all.has_link(name.as_str(), limit);
+        let called = all.linking_to(limit).chain([limit]).filter(is_taken_with);
+        let mut together =
+            called.flat_map(|name| settings_of(name).into_iter().flat_map(|it| &it.also).chain([name]));
+        class.is_empty()
+            && together.any(|other| classes.iter().any(|its| has_class(other, its) && !has_class(limit, its)))
     }
 
     /// What was opened with no authentication stays with its agent when that is turned on, and the other way round.

@@ -207,6 +207,20 @@ fn the_right_to_use_a_limit_and_a_class_extends_to_its_links_and_no_further() {
 }
 
 #[test]
+fn a_right_to_some_other_limits_class_does_not_let_a_call_leave_out_its_own() {
+    let with_class = |name: &str| Patch { classes: Some([(name.into(), Class::default())].into()), ..cap(5) };
+    let mut world = limits(&[with_class("web").or(also(&[1])), with_class("web"), with_class("reports")]);
+    let pod = world.add_pod();
+    let classes = Some(["web".into(), "reports".into()].into());
+    world.pods[pod].access = Access { caller: "web".into(), classes, ..Default::default() }.into();
+    world.run_for(secs(2));
+    assert_eq!(
+        [ask(&mut world, pod, ("web", ""), 1), ask(&mut world, pod, PLAIN, 1)],
+        [None, Some(Refusal::Unauthorized)]
+    );
+}
+
+#[test]
 fn a_lost_lease_on_a_linked_cap_ends_the_call() {
     let mut world = contract(rate("5/1m"), &[cap(5)], 1);
     assert_eq!(ask(&mut world, 0, PLAIN, 1), None);
