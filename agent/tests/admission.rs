@@ -1,10 +1,15 @@
 //! One caller's way to a permit, with the time given by the test.
 
-use std::{sync::Arc, task::Waker, time::Duration};
+use std::{
+    pin::pin,
+    sync::Arc,
+    task::{Context, Waker},
+    time::Duration,
+};
 
 use fleetcap_agent::{
     admission::{Admission, Source, Step, Tickets},
-    pool::{LeaseStatus, LocalCap, Pool, PoolGroup, Refusal, Waits},
+    pool::{LeaseStatus, Link, Links, LocalCap, Pool, PoolGroup, Refusal, Waits},
 };
 use fleetcap_proto::{Moment, SlotName};
 
@@ -20,6 +25,12 @@ fn leased(local_cap: Option<u32>) -> (Arc<Pool>, Source) {
     let pool = starting();
     pool.group.set_status(LeaseStatus::Leased, Moment::NEVER);
     (pool.clone(), Source::Leased { pool, local_cap: local_cap.map(|cap| Arc::new(LocalCap::new(cap))) })
+}
+
+/// The link is taken first.
+fn add_link(own: &Pool, link: &Pool) {
+    let limits = [Some(link.group.clone()), None].map(|group| Link { group, classes: Vec::new() });
+    own.group.set_links(Some(Arc::new(Links { version: 1, limits: limits.into() })));
 }
 
 fn waits_until(admission: &mut Admission<&Source>, now: u64) -> u64 {
@@ -112,4 +123,68 @@ fn room_that_a_local_limit_set_aside_before_a_loss_is_not_used_after_it() {
     cap.semaphore.allow(1);
     cap.loss.lose_calls();
     assert_eq!((outcome(&mut caller, 1).unwrap_err(), cap.semaphore.idle()), (Refusal::NoLease, 1));
+}
+
+#[test]
+fn a_links_own_local_cap_applies_and_a_cancelled_caller_gives_back_all_that_it_had() {
+    let ((own, source), (link, _)) = (leased(None), leased(None));
+    link.group.set_local_cap(1);
+    add_link(&own, &link);
+    link.semaphore.allow(2);
+
+    let mut first = Admission::new(&source, QUEUER, Moment::NEVER);
+    assert_eq!((waits_until(&mut first, 0), link.semaphore.in_flight()), (500, 1));
+    assert_eq!(outcome(&mut Admission::new(&source, BORROWER, Moment::NEVER), 0).unwrap_err(), Refusal::Full);
+    drop(first);
+    let local_room = link.group.local_cap().unwrap().semaphore.idle();
+    assert_eq!(
+        (link.semaphore.idle(), local_room, link.admitted(), own.semaphore.waiting().all()),
+        (2, 1, 0, 0)
+    );
+}
+
+#[test]
+fn a_call_with_no_queue_has_one_borrows_wait_for_all_its_limits() {
+    let ((own, source), (link, _)) = (leased(None), leased(None));
+    add_link(&own, &link);
+    let mut caller = Admission::new(&source, BORROWER, Moment::NEVER);
+    assert_eq!(waits_until(&mut caller, 0), 50);
+    link.semaphore.allow(1);
+    assert_eq!(waits_until(&mut caller, 30), 50);
+    assert_eq!((outcome(&mut caller, 50).unwrap_err(), link.semaphore.idle()), (Refusal::NoAnswer, 1));
+}
+
+#[test]
+fn a_waiter_does_not_outstay_its_wait_for_the_lease_of_a_new_link() {
+    let ((own, source), link) = (leased(None), starting());
+    own.group.guard.set_valid_until(Moment::NEVER);
+    let mut caller = Admission::new(&source, QUEUER, Moment::NEVER);
+    assert_eq!(waits_until(&mut caller, 0), 500);
+    add_link(&own, &link);
+    assert_eq!(waits_until(&mut caller, 100), 500);
+    assert_eq!(outcome(&mut caller, 500).unwrap_err(), Refusal::NoLease);
+}
+
+#[test]
+fn a_call_with_no_wait_at_all_asks_for_every_limit_that_it_lacks() {
+    let ((own, source), (link, _)) = (leased(None), leased(None));
+    add_link(&own, &link);
+    assert_eq!(
+        outcome(&mut Admission::new(&source, Waits::NONE, Moment::NEVER), 0).unwrap_err(),
+        Refusal::Full
+    );
+    assert_eq!([link, own].map(|pool| pool.take_unattended_misses()), [1, 1]);
+}
+
+#[test]
+fn a_permit_is_wanted_when_that_of_any_of_its_caps_is() {
+    let ((own, source), (link, _)) = (leased(None), leased(None));
+    add_link(&own, &link);
+    let context = &mut Context::from_waker(Waker::noop());
+    for pool in [link, own] {
+        let mut wanted = pin!(source.until_wanted());
+        assert!(wanted.as_mut().poll(context).is_pending());
+        pool.listeners.tell(1);
+        assert!(wanted.poll(context).is_ready());
+    }
 }

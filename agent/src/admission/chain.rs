@@ -106,7 +106,7 @@ impl ChainWalk {
         self.next = self.source_at(self.place, own);
     }
 
-    fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
+    pub fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
         self.chain.pools.iter().map(|pool| pool.as_ref().unwrap_or(&self.pool))
     }
 

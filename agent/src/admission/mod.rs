@@ -100,8 +100,11 @@ impl<S: Borrow<Source>> Admission<S> {
             }
             let linked = self.walk.iter().flat_map(|walk| walk.links.groups());
             let mut groups = own.pool().map(|pool| &pool.group).into_iter().chain(linked);
-            if groups.any(|group| changed.is_starting(&group.guard, waker)) {
-                return Ok(Some(Moment::NEVER));
+            // A caller that was already waiting when a link was added has only what is left of its wait.
+            let longest = self.waits.max_wait.max(self.waits.borrow_wait.unwrap_or(DEFAULT_BORROW_WAIT));
+            let until = self.began.map_or(Moment::NEVER, |began| began + longest);
+            if now < until && groups.any(|group| changed.is_starting(&group.guard, waker)) {
+                return Ok(Some(until));
             }
             self.first_lease = None;
             self.walk.iter().try_for_each(|walk| walk.check(own, self.waits.cost, now))?;
@@ -118,6 +121,9 @@ impl<S: Borrow<Source>> Admission<S> {
                 Err(refusal) => {
                     let by = next.clone();
                     if !walk.skip(own, refusal, now) {
+                        if self.waits.borrow_wait == Waits::NONE.borrow_wait {
+                            walk.ask_ahead(self.waits.cost, now);
+                        }
                         return Err(Miss { refusal, by });
                     }
                     self.wait.give_up(&by);

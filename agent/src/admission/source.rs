@@ -1,10 +1,10 @@
 //! Where a handle's permits come from.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, task::Poll, time::Duration};
 
 use fleetcap_proto::Moment;
 
-use super::Tickets;
+use super::{ChainWalk, Tickets};
 use crate::{
     clock::Clock,
     pool::{Basis, CallId, Held, LocalCap, LossSignal, Mishap, Permits, Pool, Refusal, Start, Ticket},
@@ -162,10 +162,17 @@ impl Source {
 
     /// Never completes for a source that no other pod shares.
     pub async fn until_wanted(&self) {
-        match self.pool() {
-            Some(pool) => pool.listeners.until_wanted().await,
-            None => std::future::pending().await,
-        }
+        let pools: Vec<_> = match ChainWalk::new(self) {
+            // A rate's permits are spent, so the call has none of those to give up.
+            Some(walk) => walk.pools().filter(|pool| !pool.group.guard.is_rate()).cloned().collect(),
+            None => self.pool().into_iter().cloned().collect(),
+        };
+        let mut all: Vec<_> = pools.iter().map(|pool| Box::pin(pool.listeners.until_wanted())).collect();
+        std::future::poll_fn(|context| {
+            let is_wanted = all.iter_mut().any(|wanted| wanted.as_mut().poll(context).is_ready());
+            if is_wanted { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
     }
 
     pub fn pool(&self) -> Option<&Arc<Pool>> {

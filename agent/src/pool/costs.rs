@@ -25,6 +25,8 @@ pub struct Costs {
     /// The most that the leader said can fit this class and key, and in the high half the revision that it said so under.
     max_cost: AtomicU64,
     usual: AtomicU32,
+    /// Among the calls that have missed and not waited, since the leader was last told.
+    highest_tried: AtomicU32,
     admitted: AtomicU64,
     refunded: AtomicU64,
     refused: AtomicU64,
@@ -54,6 +56,14 @@ impl Costs {
     /// Of the last few calls. 1 on a limit that counts calls.
     pub fn usual(&self) -> u32 {
         self.usual.load(Relaxed).max(1)
+    }
+
+    pub fn take_highest_tried(&self) -> u32 {
+        self.highest_tried.swap(0, Relaxed)
+    }
+
+    pub(super) fn note_tried(&self, cost: u32) {
+        self.highest_tried.fetch_max(cost, Relaxed);
     }
 
     pub(super) fn note_admitted(&self, cost: u32) {

@@ -173,6 +173,9 @@ impl Pool {
     fn ask_unattended(&self, now: Moment, cost: u32) {
         if !self.hints.is_quiet(now) && self.check_cost(cost).is_ok() {
             let permits = self.group.costs.permits_for(cost);
+            if permits > 1 {
+                self.costs.note_tried(permits);
+            }
             let _ = self
                 .unattended_misses
                 .fetch_update(Relaxed, Relaxed, |sum| Some(sum.saturating_add(permits)));

@@ -167,7 +167,7 @@ impl Claim {
     fn tell(&mut self, now: Moment, wants: Wants, slot: SlotRef, pool: &Pool) -> Borrow {
         let front = pool.semaphore.front();
         let (costs, highest_cost) = if pool.group.costs.are_counted() {
-            (front.costs, front.highest_cost)
+            (front.costs, front.highest_cost.max(pool.costs.take_highest_tried()))
         } else {
             Default::default()
         };

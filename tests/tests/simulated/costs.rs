@@ -170,6 +170,17 @@ fn a_cost_that_can_never_fit_is_refused_at_once_and_fits_once_the_cap_is_raised(
 }
 
 #[test]
+fn a_caller_that_only_tries_learns_from_one_miss_that_its_cost_can_never_fit_its_key() {
+    let mut world = fleet_with(by_cost(Patch { per_key_max: Some(Some(100)), ..cap(1_000) }), 1);
+    for cost in [500, 500, 500, 100, 100] {
+        world.offer_on(0, 0, SlotName::unchecked("", "k"), cost, FOR_GOOD, Wait::Try);
+        world.run_for(millis(20));
+    }
+    let outcomes = outcomes(&world, 0);
+    assert_eq!((outcomes.refusals_for(Refusal::CostTooHigh), outcomes.admitted), (2, 1), "{outcomes:?}");
+}
+
+#[test]
 fn a_cost_can_be_as_large_as_any_rate() {
     let mut world =
         fleet_with(by_cost(Patch { per_key_max: Some(Some(60_000_000)), ..rate("100000000/1m") }), 1);
