@@ -274,6 +274,30 @@ async fn a_run_inside_a_run_fails_at_once_only_if_it_could_only_wait_for_itself(
 }
 
 #[tokio::test]
+async fn a_run_inside_a_run_sees_that_it_would_wait_for_itself_on_a_link() {
+    let fleet = crate::fleet_with_cap(1).await;
+    let server = fleet.cluster.servers();
+    for settings in [format!("linking --max-rate 9/1m --also {LIMIT}"), "other --max-concurrent 1".into()] {
+        let set = format!("{FLEETCAP} limit set {settings} --server {server}");
+        assert!(within(run(&fleet, "", &["sh", "-c", &set]).output()).await.unwrap().status.success());
+    }
+    for (outer, inner, status) in
+        [(LIMIT, "linking", 75), ("linking", LIMIT, 75), ("linking", "linking", 75), ("linking", "other", 0)]
+    {
+        let under = |limit| format!("run --server {server} --limit {limit} --");
+        let line = format!("{} {FLEETCAP} {} /bin/sh -c :", under(outer), under(inner));
+        let output =
+            within(Process::command(FLEETCAP.as_ref()).args(line.split(' ')).output()).await.unwrap();
+        let said = text(&output.stderr);
+        assert_eq!(
+            (output.status.code(), said.contains("wait for itself")),
+            (Some(status), status == 75),
+            "{said}"
+        );
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs root, for a PID namespace"]
 async fn as_pid_1_it_reaps_orphans_and_ends_what_is_left() {
     let fleet = crate::fleet_with_cap(1).await;
