@@ -30,7 +30,7 @@ use fleetcap_agent::clock;
 use fleetcap_proto::{Moment, SlotName, Window};
 use loom::thread;
 
-use pool::{LeaseStatus, Mishap, Permits, Pool, PoolGroup, Turn, Waiting, Waits};
+use pool::{LeaseStatus, Links, Mishap, Permits, Pool, PoolGroup, Turn, Waiting, Waits};
 use sync::AtomicBool;
 
 const NOW: Moment = Moment(1);
@@ -245,5 +245,58 @@ fn a_spent_permit_is_counted_or_still_taken_and_is_never_left_unwatched() {
         let has_spent = caller.join().unwrap();
         assert_eq!(kept, u32::from(has_spent));
         assert!(!has_spent || counted == 1 || pool.take_notification());
+    });
+}
+
+fn counting_cost(permits: u32) -> Arc<Pool> {
+    let pool = leased(0);
+    pool.group.set_max_cost(Some(permits));
+    pool.group.set_links(Some(Arc::new(Links { version: 1, limits: Vec::new() })));
+    pool.semaphore.allow(permits);
+    pool
+}
+
+#[test]
+fn a_cost_is_taken_whole_or_not_at_all_while_idle_permits_are_returned() {
+    loom::model(|| {
+        let pool = counting_cost(5_000_000);
+        let callers = [3_000_000, 2_000_000]
+            .map(|cost| in_thread(&pool, move |pool| pool.try_acquire(NOW, cost).map_or(0, |_| cost)));
+        pool.semaphore.withdraw_idle(1_000_000, 0);
+        let returned = 5_000_000 - pool.semaphore.spoken_for();
+        let taken: u32 = callers.into_iter().map(|caller| caller.join().unwrap()).sum();
+        assert!(taken > 0 && taken + returned <= 5_000_000 && pool.semaphore.in_flight() == taken);
+    });
+}
+
+#[test]
+fn a_heavy_waiter_that_leaves_as_permits_come_back_lets_the_light_one_behind_it_in() {
+    loom::model(|| {
+        let pool = counting_cost(10);
+        let running = pool.try_acquire(NOW, 6).unwrap();
+        let [heavy, light] = [10, 4].map(|cost| pool.wait(NOW, Waits { cost, ..BORROWER }).unwrap());
+        let canceller = in_thread(&pool, move |pool| pool.leave(heavy));
+        pool.release(running, &NOW);
+        canceller.join().unwrap();
+        assert!(matches!(pool.poll(light, NOW, Waker::noop()), Turn::Served(_)));
+        assert_eq!((pool.semaphore.in_flight(), pool.semaphore.calls()), (4, 1));
+    });
+}
+
+#[test]
+fn a_plain_call_that_races_a_new_link_is_kept_out_or_marked_and_its_permit_comes_back() {
+    loom::model(|| {
+        let pool = leased(2);
+        let earlier = pool.try_begin(&NOW).unwrap();
+        let caller = in_thread(&pool, |pool| (pool.release(earlier, &NOW), pool.try_begin(&NOW)).1);
+        pool.group.set_links(Some(Arc::new(Links { version: 1, limits: Vec::new() })));
+        pool.semaphore.mark_calls();
+        let call = caller.join().unwrap();
+        assert_eq!(pool.semaphore.marked_calls(), u32::from(call.is_some()));
+        let admitted = 1 + u64::from(call.is_some());
+        call.map(|call| pool.release(call, &NOW));
+        assert_eq!((pool.semaphore.idle(), pool.admitted()), (2, admitted));
+        pool.group.set_links(None);
+        assert!(pool.try_begin(&NOW).is_some() && pool.admitted() == admitted + 1);
     });
 }
