@@ -114,5 +114,8 @@ async fn every_released_data_directory_and_backup_opens_whole() {
             assert_eq!(spent.contains("acme"), !from_backup, "{spent}");
             assert_says(&cli(&fleet, "limit get search").await.unwrap(), &["10/1h until enforced"]);
         }
+        if format.ends_with("format-5") && !from_backup {
+            assert_says(&cli(&fleet, "limit get llm").await.unwrap(), &["its new links are enforced"]);
+        }
     }
 }
