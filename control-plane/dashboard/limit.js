@@ -30,12 +30,14 @@ export function limitPage(feed, width) {
   const fairness = limit.fairness ? `, fairness ${limit.fairness}` : "";
   const reaction = limit.onPushback ? `, on_pushback ${limit.onPushback}` : "";
   const margin = limit.rateMargin ? `, rate_margin ${limit.rateMargin}` : "";
+  const counts = limit.counts === "cost" ? ", counts cost" : "";
   const cap = limit.maxRate
     ? `Rate ${limit.maxRate}${margin}, lease_ttl ${limit.leaseTtl}`
     : `Cap ${limit.maxConcurrent}, lease_ttl ${limit.leaseTtl}, grace ${limit.grace}, on_outage ${limit.onOutage}`;
   return [
     h("h1", { id: "summary", class: tone(limit) }, limit.summary),
-    h("p", { class: "note" }, `${cap}${fairness}${reaction}${reverts}`),
+    h("p", { class: "note" }, `${cap}${counts}${fairness}${reaction}${reverts}`),
+    h("p", { id: "links" }, ...links("Each call also takes", limit.also), ...links("Linked from", limit.linkedFrom)),
     activity(limit),
     permitBar(limit.permitStates, "large"),
     permitLegend(limit),
@@ -47,6 +49,14 @@ export function limitPage(feed, width) {
     h("section", {}, ...keys(limit)),
     h("section", {}, ...events(feed.past.events)),
   ];
+}
+
+/**
+ * @param {string} words
+ * @param {string[] | undefined} names
+ */
+function links(words, names = []) {
+  return names.flatMap((each, index) => [index > 0 ? ", " : `${words} `, h("a", { href: `#${each}` }, each)]);
 }
 
 /** @param {Limit} limit */

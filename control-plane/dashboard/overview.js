@@ -19,6 +19,7 @@ const TROUBLES = [
   "tightening",
   "silent",
   "refusing",
+  "held_back",
 ];
 const ORDER = [...TROUBLES, "observing", "healthy", "unused"];
 
@@ -54,7 +55,12 @@ function limits(all) {
   const rows = all
     .slice(0, MAX_ROWS)
     .map((limit) => [
-      h("a", { href: `#${limit.name}` }, limit.name),
+      h(
+        "span",
+        {},
+        h("a", { href: `#${limit.name}` }, limit.name),
+        limit.also && h("span", { class: "note" }, ` also ${limit.also.join(", ")}`),
+      ),
       limit.maxRate ? `${limit.inFlight} of ${limit.maxRate}` : `${limit.inFlight} / ${limit.maxConcurrent}`,
       permitBar(limit.permitStates, ""),
       limit.pods,
@@ -64,7 +70,7 @@ function limits(all) {
     ]);
   return [
     h("h1", {}, "Limits"),
-    table("limits", ["Limit", "#Calls / cap", "Permits?", "#Pods?", "#Waiting", "#Refused", "~State"], rows),
+    table("limits", ["Limit", "#Used / cap", "Permits?", "#Pods?", "#Waiting", "#Refused", "~State"], rows),
     all.length > MAX_ROWS &&
       h(
         "p",

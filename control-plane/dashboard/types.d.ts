@@ -61,6 +61,9 @@ interface Limit extends Use {
   maxRate?: string;
   rateMargin?: string;
   rateInForce?: string;
+  counts?: string;
+  also?: string[];
+  linkedFrom?: string[];
   leaseTtl: string;
   grace: string;
   onOutage: string;

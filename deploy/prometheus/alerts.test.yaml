@@ -222,3 +222,33 @@ tests:
         exp_samples:
           - labels: 'ALERTS{alertname="FleetcapLimitPaused", alertstate="firing", severity="warning", job="f", limit="bad"}'
             value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_limit_link{job="f", limit="llm", link="tokens"}', values: 1+0x30}
+      - {series: 'fleetcap_limit_link{job="f", limit="llm", link="requests"}', values: 1+0x30}
+      - {series: 'fleetcap_limit_refused_total{job="f", limit="tokens"}', values: 0+60x30}
+      - {series: 'fleetcap_limit_refused_total{job="f", limit="requests"}', values: 0+1x30}
+      - {series: 'fleetcap_limit_admitted_total{job="f", limit="tokens"}', values: 0+600x30}
+      - {series: 'fleetcap_limit_admitted_total{job="f", limit="requests"}', values: 0+600x30}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapLinkRefuses", alertstate="firing"}'
+        eval_time: 10m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapLinkRefuses", alertstate="firing"}'
+        eval_time: 20m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapLinkRefuses", alertstate="firing", severity="info", job="f", limit="llm", link="tokens"}'
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'fleetcap_rejected_total{job="f", limit="bad", reason="cost_too_high"}', values: 0+3x30}
+      - {series: 'fleetcap_rejected_total{job="f", limit="once", reason="invalid_cost"}', values: 0 1+0x29}
+    promql_expr_test:
+      - expr: 'ALERTS{alertname="FleetcapCostsRefused", alertstate="firing"}'
+        eval_time: 8m
+        exp_samples: []
+      - expr: 'ALERTS{alertname="FleetcapCostsRefused", alertstate="firing"}'
+        eval_time: 15m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapCostsRefused", alertstate="firing", severity="warning", job="f", limit="bad", reason="cost_too_high"}'
+            value: 1

@@ -17,6 +17,25 @@ groups:
         annotations:
           summary: Limit {{ $labels.limit }} has been refusing over 2% of its calls for 15 minutes
           runbook: docs/operations.md#fleetcapsustainedrefusals
+      - alert: FleetcapLinkRefuses
+        expr: >-
+          max by (job, limit, link) (fleetcap_limit_link) and on (job, link) label_replace(
+            sum by (job, limit) (rate(fleetcap_limit_refused_total[5m]))
+            > 0.02 * sum by (job, limit) (rate(fleetcap_limit_refused_total[5m]) + rate(fleetcap_limit_admitted_total[5m])),
+            "link", "$1", "limit", "(.*)"
+          )
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Calls on {{ $labels.limit }} are held back by its link {{ $labels.link }}
+          runbook: docs/operations.md#fleetcaplinkrefuses
+      - alert: FleetcapCostsRefused
+        expr: sum by (job, limit, reason) (rate(fleetcap_rejected_total{reason=~"cost_too_high|invalid_cost"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls on {{ $labels.limit }} are refused as {{ $labels.reason }}, which no retry can cure
+          runbook: docs/operations.md#fleetcapcostsrefused
       - alert: FleetcapVendorPushesBack
         expr: >-
           sum by (job, limit) (rate(fleetcap_limit_outcomes_total{outcome="pushed_back"}[5m]))

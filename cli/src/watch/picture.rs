@@ -99,8 +99,9 @@ fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
         .map(|time| format!(" (for {})", seconds(to_std(Some(time)).saturating_sub(age))))
         .unwrap_or_default();
     let title = format!(
-        "{}: {kind} {cap}, {calls} {}, demand {}, pods {}",
+        "{}: {kind} {cap}{}, {calls} {}, demand {}, pods {}",
         limit.name,
+        if limit.counts_cost() { " by cost" } else { "" },
         limit.in_flight(),
         limit.demand(),
         limit.pods()
@@ -117,7 +118,10 @@ fn render_limit(limit: &Limit, age: Duration, rows: usize) -> String {
         states.silent(),
         states.free()
     );
-    let head = [printable(&title)].into_iter().chain(diagnosis::lines(limit)).chain([permits]);
+    let links = [("Each call also takes", &limit.also), ("Linked from", &limit.linked_from)];
+    let links = links.into_iter().filter(|(_, names)| !names.is_empty());
+    let links = links.map(|(words, names)| printable(&format!("{words} {}", names.join(", "))));
+    let head = [printable(&title)].into_iter().chain(links).chain(diagnosis::lines(limit)).chain([permits]);
     let latest = &limit.events[limit.events.len().saturating_sub(EVENTS)..];
     let events: String = latest
         .iter()
@@ -166,8 +170,13 @@ fn render_pods(limit: &Limit, age: Duration, room: usize) -> String {
             },
         ]
     };
+    let [legend, busy] = if limit.max_rate.is_some() {
+        ["█ spent ░ idle", "SPENT"]
+    } else {
+        ["█ busy ░ idle", "BUSY"]
+    };
     table(
-        ["POD", "█ busy ░ idle", "PERMITS", "BUSY", "WAIT", "DEMAND", "RENEWED"],
+        ["POD", legend, "PERMITS", busy, "WAIT", "DEMAND", "RENEWED"],
         leases.into_iter().chain(&rest).map(row),
     )
 }

@@ -48,7 +48,7 @@ async fn every_query_names_metrics_that_a_running_system_exports() {
     assert!(
         fleet.cli(&["limit", "set", LIMIT, "--max-concurrent=5", "--classes=web"]).await.status.success()
     );
-    assert!(fleet.cli(&["limit", "set", "rate", "--max-rate=5/s"]).await.status.success());
+    assert!(fleet.cli(&["limit", "set", "rate", "--max-rate=5/s", "--also", LIMIT]).await.status.success());
     let sidecar = fleet.sidecar(&format!("--upstream {} --max-wait 60s", server.url(""))).await;
     sidecar.get("/ms/0").await;
     let exported = http_get(&fleet.cluster.nodes[0].http, "/metrics").await.unwrap().1

@@ -39,6 +39,26 @@ async fn a_rate_is_shown_with_its_window_and_its_spent_permits() {
 
 #[tokio::test]
 #[ignore = "needs Chromium and chromedriver"]
+async fn links_are_shown_both_ways_and_the_one_that_refuses_is_named() {
+    let (fleet, browser) = (Fleet::start(FLEETCAP, 1).await, Browser::start().await);
+    let (requests, tokens) = ("50/1h".parse().unwrap(), "9000/1h".parse().unwrap());
+    rates::Contract { cap: 50, requests, tokens, margin: None }.set_in(&fleet).await;
+    let _pod = fleet.pod("pod", 30);
+    let page = format!("http://{}/", fleet.cluster.nodes[0].http);
+    browser.open(&page).await;
+    browser.until("all('#limits td').includes('vendor also requests, tokens')").await;
+    browser.open(&format!("{page}#{LIMIT}")).await;
+    browser.until("all('#summary')[0]?.startsWith('Held back by a link: \"requests\"')").await;
+    assert_eq!(browser.evaluate("all('#links a')").await, json!(["requests", "tokens"]));
+    browser.evaluate("document.querySelector('#links a:last-child').click()").await;
+    browser
+        .until("all('#links')[0] == 'Linked from vendor' && all('.note')[0].includes('counts cost')")
+        .await;
+    assert_eq!(browser.errors().await, Vec::<String>::new());
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium and chromedriver"]
 async fn the_page_follows_a_scale_out_a_dead_pod_and_a_leader_kill_and_shows_names_as_text() {
     let (mut fleet, browser) = (Fleet::start(FLEETCAP, 3).await, Browser::start().await);
     let leader = fleet.cluster.leader().await.unwrap();
