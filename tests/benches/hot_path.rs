@@ -8,7 +8,7 @@ use std::{
 };
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use fleetcap_tests::real::Fleet;
+use fleetcap_tests::real::{Fleet, rates::Contract};
 use governor::{Quota, RateLimiter};
 use tokio::sync::Semaphore;
 
@@ -75,5 +75,23 @@ fn spend(criterion: &mut Criterion) {
     group.bench_function("governor check", |bencher| bencher.iter(|| black_box(limiter.check()).unwrap()));
 }
 
-criterion_group!(benches, acquire_and_release, spend);
+/// A cap, a rate and a rate that counts cost, none of which a thread can use up.
+fn take_a_contract(criterion: &mut Criterion) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (_fleet, (_client, bulkhead)) = runtime.block_on(async {
+        let (fleet, rate) = (
+            Fleet::start(env!("CARGO_BIN_EXE_fleetcap-under-test"), 1).await,
+            "100000000/1s".parse().unwrap(),
+        );
+        Contract { cap: PERMITS, requests: rate, tokens: rate, margin: None }.set_in(&fleet).await;
+        let agent = fleet.embed("bench").await;
+        (fleet, agent)
+    });
+    let bulkhead = bulkhead.with_cost(5);
+    criterion.benchmark_group("three linked limits").bench_function("fleetcap try_acquire", |bencher| {
+        bencher.iter(|| while black_box(bulkhead.try_acquire()).is_err() {});
+    });
+}
+
+criterion_group!(benches, acquire_and_release, spend, take_a_contract);
 criterion_main!(benches);

@@ -63,9 +63,12 @@ impl Fleet {
         LimitServiceClient::new(self.cluster.connect().await.unwrap())
     }
 
-    /// Repeats the request through elections.
+    /// Repeats the request through elections. With no name, it is for the usual limit.
     pub async fn set(&self, request: SetLimitRequest) -> Limit {
-        let request = SetLimitRequest { name: LIMIT.into(), ..request };
+        let request = SetLimitRequest {
+            name: if request.name.is_empty() { LIMIT.into() } else { request.name },
+            ..request
+        };
         let set = async || self.limits().await.set_limit(request.clone()).await.ok()?.into_inner().limit;
         wait_for("the limit to be set", set).await
     }
@@ -102,8 +105,19 @@ impl Fleet {
     }
 
     pub fn pod_at(&self, servers: &str, name: impl ToString, workers: usize, call_ms: u64) -> Pod {
+        self.pod_with_costs(servers, name, workers, call_ms, None)
+    }
+
+    pub fn pod_with_costs(
+        &self,
+        servers: &str,
+        name: impl ToString,
+        workers: usize,
+        call_ms: u64,
+        max_cost: Option<u32>,
+    ) -> Pod {
         let (name, server, vendor) = (name.to_string(), servers.into(), self.vendor.address());
-        let args = pod::Args { name, server, limit: LIMIT.into(), vendor, workers, call_ms };
+        let args = pod::Args { name, server, limit: LIMIT.into(), vendor, workers, call_ms, max_cost };
         Pod::start(&self.program, pod::SUBCOMMAND, args).unwrap()
     }
 

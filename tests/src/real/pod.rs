@@ -32,6 +32,9 @@ pub struct Args {
     pub workers: usize,
     #[arg(long)]
     pub call_ms: u64,
+    /// Calls then queue, are estimated at up to this, and are settled at what they cost the vendor.
+    #[arg(long)]
+    pub max_cost: Option<u32>,
 }
 
 type Outcomes = Arc<Mutex<BTreeMap<&'static str, u64>>>;
@@ -76,7 +79,18 @@ async fn work(
     // Otherwise all of a pod's calls would start and end in waves.
     sleep(duration.min(Duration::from_millis(200)).mul_f64(fastrand::f64())).await;
     while busy.wait_for(|busy| worker < *busy).await.is_ok() {
-        let outcome = match bulkhead.run(|| caller.call(duration)).await {
+        let result = match args.max_cost.map(|most| fastrand::u32(1..=most)) {
+            None => bulkhead.run(|| caller.call(duration)).await,
+            Some(estimate) => {
+                let actual = fastrand::u32(estimate / 2..=estimate);
+                let bulkhead =
+                    bulkhead.clone().with_queue(usize::MAX, Duration::from_secs(3)).with_cost(estimate);
+                bulkhead
+                    .run_reporting(|| caller.call_costing(duration, actual), |_, it| it.settle(actual))
+                    .await
+            }
+        };
+        let outcome = match result {
             Ok(Ok(())) => "ok",
             Ok(Err(_)) => "vendor_failed",
             Err(RunError::Refused(refusal)) => refusal.reason().as_str(),

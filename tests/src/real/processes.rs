@@ -203,7 +203,7 @@ pub struct Pod {
 impl Pod {
     /// `subcommand` is [`pod::SUBCOMMAND`], or the first release's name for it.
     pub fn start(program: &Path, subcommand: &str, args: pod::Args) -> anyhow::Result<Self> {
-        let pod::Args { name, server, limit, vendor, workers, call_ms } = args;
+        let pod::Args { name, server, limit, vendor, workers, call_ms, max_cost } = args;
         let mut command = Process::command(program);
         command.args([subcommand, "--name", &name, "--server", &server, "--limit", &limit]);
         command.args([
@@ -211,6 +211,7 @@ impl Pod {
             format!("--workers={workers}"),
             format!("--call-ms={call_ms}"),
         ]);
+        command.args(max_cost.map(|cost| format!("--max-cost={cost}")));
         let mut process = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
         let answers = BufReader::new(process.0.stdout.take().context("the pod has no output")?).lines();
         Ok(Self { name, commands: process.0.stdin.take(), answers, process })

@@ -1,7 +1,7 @@
 //! A mock vendor that counts concurrent calls for itself, and knows nothing of fleetcap.
 //!
 //! A call is one line, `MILLISECONDS CALLER`. It lasts that long, or until the caller hangs up. A caller can
-//! give several names with spaces between them, and is then counted under each.
+//! give several names with spaces between them, and is then counted under each. `MILLISECONDS*COST` gives its cost.
 
 use std::{
     collections::BTreeMap,
@@ -33,8 +33,8 @@ pub struct Counts {
     pub completed: u64,
     /// Calls now, and the most that there have been.
     by_caller: BTreeMap<String, (u32, u32)>,
-    /// When each call came, if that is wanted.
-    arrivals: Option<Vec<Instant>>,
+    /// When each call came, with its cost, if that is wanted.
+    arrivals: Option<Vec<(Instant, u32)>>,
 }
 
 impl Counts {
@@ -42,18 +42,34 @@ impl Counts {
         self.by_caller.get(caller).map_or(0, |(calls, _)| *calls)
     }
 
-    pub fn arrivals(&self) -> &[Instant] {
+    pub fn arrivals(&self) -> &[(Instant, u32)] {
         self.arrivals.as_deref().unwrap_or_default()
     }
 
     /// How many calls came when the rate was used up: under a sliding window, and under fixed ones from the first call on.
     pub fn over(&self, rate: Rate) -> [usize; 2] {
-        let runs =
-            || self.arrivals().windows(rate.calls as usize + 1).map(|run| (run[0], run[run.len() - 1]));
-        let window_of = |at: Instant| (at - self.arrivals()[0]).as_nanos() / rate.window.as_nanos();
+        self.over_by(rate, |_| 1)
+    }
+
+    /// Likewise, for a rate that counts cost.
+    pub fn over_in_cost(&self, rate: Rate) -> [usize; 2] {
+        self.over_by(rate, u64::from)
+    }
+
+    fn over_by(&self, rate: Rate, weight: fn(u32) -> u64) -> [usize; 2] {
+        let all = self.arrivals();
+        let window_of = |at: Instant| (at - all[0].0).as_nanos() / rate.window.as_nanos();
+        let count = |share_a_window: &dyn Fn(Instant, Instant) -> bool| {
+            let sum_up_to = |last: usize| -> u64 {
+                let earlier =
+                    all[..=last].iter().rev().take_while(|(at, _)| share_a_window(*at, all[last].0));
+                earlier.map(|(_, cost)| weight(*cost)).sum()
+            };
+            (0..all.len()).filter(|last| sum_up_to(*last) > rate.calls.into()).count()
+        };
         [
-            runs().filter(|(first, last)| *last - *first < rate.window).count(),
-            runs().filter(|(first, last)| window_of(*first) == window_of(*last)).count(),
+            count(&|first, last| last - first < rate.window),
+            count(&|first, last| window_of(first) == window_of(last)),
         ]
     }
 
@@ -103,10 +119,11 @@ async fn serve(socket: TcpStream, counts: Arc<Mutex<Counts>>) -> Option<()> {
         let mut line = String::new();
         (&mut socket).take(256).read_line(&mut line).await.ok()?;
         let (millis, caller) = line.trim_end().split_once(' ')?;
-        let duration = Duration::from_millis(millis.parse().ok()?);
+        let (millis, cost) = millis.split_once('*').unwrap_or((millis, "1"));
+        let (duration, cost) = (Duration::from_millis(millis.parse().ok()?), cost.parse().ok()?);
         {
             let mut counts = counts.lock();
-            counts.arrivals.iter_mut().for_each(|arrivals| arrivals.push(Instant::now()));
+            counts.arrivals.iter_mut().for_each(|arrivals| arrivals.push((Instant::now(), cost)));
             counts.in_flight += 1;
             counts.peak = counts.peak.max(counts.in_flight);
             for name in caller.split(' ') {
@@ -144,11 +161,15 @@ impl Caller {
 
     /// Cancelling it hangs up.
     pub async fn call(&mut self, duration: Duration) -> io::Result<()> {
+        self.call_costing(duration, 1).await
+    }
+
+    pub async fn call_costing(&mut self, duration: Duration, cost: u32) -> io::Result<()> {
         let mut socket = match self.idle.take() {
             Some(socket) => socket,
             None => TcpStream::connect(self.vendor).await?,
         };
-        socket.write_all(format!("{} {}\n", duration.as_millis(), self.name).as_bytes()).await?;
+        socket.write_all(format!("{}*{cost} {}\n", duration.as_millis(), self.name).as_bytes()).await?;
         socket.read_u8().await?;
         self.idle = Some(socket);
         Ok(())

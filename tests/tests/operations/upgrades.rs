@@ -88,7 +88,7 @@ async fn a_cluster_is_upgraded_node_by_node_under_load_with_old_and_new_agents_a
             Pod::start(
                 program,
                 subcommand,
-                pod::Args { name, server, limit, vendor, workers: 30, call_ms: 200 },
+                pod::Args { name, server, limit, vendor, workers: 30, call_ms: 200, max_cost: None },
             )
             .unwrap()
         },

@@ -7,6 +7,7 @@ mod bad_input;
 mod classes_and_keys;
 mod cli;
 mod cluster;
+mod contracts;
 mod crowds;
 mod layers;
 mod outages;
@@ -17,7 +18,7 @@ mod sdk;
 mod storage;
 
 use fleetcap_sdk::{Bulkhead, Permit, Reason};
-use fleetcap_tests::real::{eventually, wait_for};
+use fleetcap_tests::real::{Fleet, eventually, wait_for};
 
 const FLEETCAP: &str = env!("CARGO_BIN_EXE_fleetcap-under-test");
 
@@ -33,6 +34,12 @@ async fn take(bulkhead: &Bulkhead, count: usize) -> Vec<Permit> {
 async fn until_refused(bulkhead: &Bulkhead, reason: Reason) {
     eventually(reason.as_str(), || bulkhead.try_acquire().is_err_and(|refusal| refusal.reason() == reason))
         .await;
+}
+
+/// What a command printed, on either stream. Its arguments have `|` between them.
+async fn say(fleet: &Fleet, line: &str) -> String {
+    let output = fleet.cli(&line.split('|').collect::<Vec<_>>()).await;
+    text(&[output.stdout, output.stderr].concat())
 }
 
 fn text(bytes: &[u8]) -> String {

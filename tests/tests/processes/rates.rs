@@ -5,13 +5,7 @@ use std::time::Duration;
 use fleetcap_sdk::{Cap, Reason};
 use fleetcap_tests::real::{Fleet, LIMIT, node_metric, rates::overload_through_faults};
 
-use crate::{FLEETCAP, take, text};
-
-/// What it printed, on either stream.
-async fn say(fleet: &Fleet, line: &str) -> String {
-    let output = fleet.cli(&line.split('|').collect::<Vec<_>>()).await;
-    text(&[output.stdout, output.stderr].concat())
-}
+use crate::{FLEETCAP, say, take};
 
 #[tokio::test]
 async fn no_window_has_too_many_calls_through_scale_out_exits_and_kills() {

@@ -1,6 +1,7 @@
 //! The sidecar and `fleetcap run`, as real processes, against vendors that count for themselves.
 
 mod clients;
+mod costs;
 mod jobs;
 mod life_cycle;
 mod links;

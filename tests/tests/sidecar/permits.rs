@@ -132,7 +132,7 @@ async fn full_no_lease_and_a_vendor_that_fails_is_slow_or_is_down_can_all_be_tol
         [slow, full].map(marks),
         [
             "504 fleetcap-aborted: timed_out",
-            "503 fleetcap-cap: limit, fleetcap-rejected: full, retry-after: 1"
+            "503 fleetcap-cap: limit, fleetcap-limit: vendor, fleetcap-rejected: full, retry-after: 1"
         ]
     );
 
@@ -146,7 +146,8 @@ async fn full_no_lease_and_a_vendor_that_fails_is_slow_or_is_down_can_all_be_tol
 
     rig.fleet.cluster.kill().await;
     let no_lease = async || {
-        (marks(rig.sidecar.get("/busy").await) == "503 fleetcap-rejected: no_lease, retry-after: 1")
+        (marks(rig.sidecar.get("/busy").await)
+            == "503 fleetcap-limit: vendor, fleetcap-rejected: no_lease, retry-after: 1")
             .then_some(())
     };
     wait_for("the lease to lapse", no_lease).await;

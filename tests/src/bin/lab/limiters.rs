@@ -32,6 +32,31 @@ pub trait Limiter: Clone + Send + Sync + 'static {
     fn acquire(&self) -> impl Future<Output = Option<(Self::Permit, bool)>> + Send;
 
     fn release(&self, permit: Self::Permit) -> impl Future<Output = ()> + Send;
+
+    /// What the vendor is told that the call costs.
+    fn cost(&self) -> u32 {
+        1
+    }
+}
+
+/// A limiter that has been told this cost.
+#[derive(Clone)]
+pub struct Costing<L>(pub L, pub u32);
+
+impl<L: Limiter> Limiter for Costing<L> {
+    type Permit = L::Permit;
+
+    async fn acquire(&self) -> Option<(Self::Permit, bool)> {
+        self.0.acquire().await
+    }
+
+    async fn release(&self, permit: Self::Permit) {
+        self.0.release(permit).await;
+    }
+
+    fn cost(&self) -> u32 {
+        self.1
+    }
 }
 
 impl Limiter for Bulkhead {
@@ -67,6 +92,20 @@ static SPEND: LazyLock<Script> = LazyLock::new(|| {
         return redis.call('ZADD', KEYS[1], now, ARGV[2])",
     )
 });
+/// The same with costs. Each entry's name ends with its own, and a second key has their sum.
+static SPEND_COST: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local time = redis.call('TIME')
+        local now = time[1] * 1000000 + time[2]
+        for _, old in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])) do
+            redis.call('DECRBY', KEYS[2], string.match(old, '%d+$'))
+        end
+        redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])
+        if (redis.call('GET', KEYS[2]) or 0) + ARGV[4] > tonumber(ARGV[1]) then return 0 end
+        redis.call('INCRBY', KEYS[2], ARGV[4])
+        return redis.call('ZADD', KEYS[1], now, ARGV[2] .. ':' .. ARGV[4])",
+    )
+});
 /// Only the head of each pod's queue polls.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -83,6 +122,7 @@ pub struct RedisSemaphore {
     cap: u32,
     /// With one, a permit comes back so long after it was taken, and is not released.
     window: Option<Duration>,
+    cost: Option<u32>,
     queue: Option<Arc<Queue>>,
     round_trips: Arc<AtomicU64>,
 }
@@ -127,6 +167,7 @@ impl RedisServer {
             connection,
             cap,
             window: None,
+            cost: None,
             queue: queue.map(Arc::new),
             round_trips: self.round_trips.clone(),
         }
@@ -138,11 +179,26 @@ impl RedisSemaphore {
         Self { window: Some(window), ..self }
     }
 
+    /// It must have a window.
+    pub fn with_cost(self, cost: u32) -> Self {
+        Self { cost: Some(cost), ..self }
+    }
+
     async fn try_acquire(&self) -> Option<(u64, bool)> {
         let holder = self.round_trips.fetch_add(1, Relaxed);
         let mut connection = self.connection.clone();
-        let mut script = if self.window.is_some() { &SPEND } else { &ACQUIRE }.key("holders");
-        script.arg(self.cap).arg(holder).arg(self.window.map(|window| window.as_micros() as u64));
+        let script = match (self.cost, self.window) {
+            (Some(_), _) => &SPEND_COST,
+            (None, Some(_)) => &SPEND,
+            (None, None) => &ACQUIRE,
+        };
+        let mut script = script.key("holders");
+        script.key(self.cost.map(|_| "sum"));
+        script
+            .arg(self.cap)
+            .arg(holder)
+            .arg(self.window.map(|window| window.as_micros() as u64))
+            .arg(self.cost);
         let taken: bool = script.invoke_async(&mut connection).await.unwrap();
         taken.then_some((holder, false))
     }

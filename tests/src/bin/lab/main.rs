@@ -5,6 +5,7 @@
 mod agents;
 mod chart;
 mod compare;
+mod contracts;
 mod dashboard;
 mod failures;
 mod keys;
@@ -72,6 +73,14 @@ enum Lab {
     Rates {
         /// How long each workload runs
         #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
+        duration: Duration,
+    },
+    /// Run random overloads in the simulator, with costs and with links, and report how much of each limit is used
+    ContractTrials(trials::Args),
+    /// Measure costs and links on real nodes: through faults, and beside a sliding window in Redis
+    Contracts {
+        /// How long each workload runs
+        #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
         duration: Duration,
     },
     /// Watch memory while ten thousand keys use up a rate of ten million
@@ -161,6 +170,8 @@ fn main() -> ExitCode {
         Lab::PushbackTrials(args) => return trials::run_pushback(&args),
         Lab::RateTrials { trials, load } => return trials::run_rates(&trials, load),
         Lab::Rates { duration } => runtime.block_on(rates::run(duration)),
+        Lab::ContractTrials(args) => return trials::run_contracts(&args),
+        Lab::Contracts { duration } => runtime.block_on(contracts::run(duration)),
         Lab::RateMemory => runtime.block_on(rate_memory::run()),
         Lab::RealTrials(args) => return runtime.block_on(real_trials::run_beside_redis(args)),
         Lab::Releases(args) => return runtime.block_on(releases::run(args)),

@@ -77,7 +77,7 @@ async fn measure(calls: &[Call], pods: &[impl Limiter], rate: Rate, span: Durati
     format!(
         "{:.2}% | {:.1}% | {:.1}% | {:.1?} | {}",
         percent(calls.len() - admitted.len(), calls.len() as f64),
-        percent(counts.arrivals().iter().filter(|at| scored.contains(*at)).count(), allowed),
+        percent(counts.arrivals().iter().filter(|(at, _)| scored.contains(at)).count(), allowed),
         percent(admitted.iter().filter(|call| call.local).count(), admitted.len() as f64),
         quantiles(admitted.iter().map(|call| call.waited).collect(), [0.5])[0],
         counts.over(rate)[0]

@@ -34,7 +34,7 @@ pub async fn replay(
             let waited = asked.elapsed();
             let mut caller =
                 idle_callers.lock().unwrap().pop().unwrap_or_else(|| Caller::new(vendor, "replay"));
-            caller.call(length).await.unwrap();
+            caller.call_costing(length, limiter.cost()).await.unwrap();
             idle_callers.lock().unwrap().push(caller);
             limiter.release(permit).await;
             Some(Admitted { waited, local })

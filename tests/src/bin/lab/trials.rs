@@ -2,7 +2,7 @@
 
 use std::{num::NonZero, process::ExitCode};
 
-use fleetcap_tests::trials::{Config, Measure, Verdict, for_each_seed, pushback, run_many};
+use fleetcap_tests::trials::{Config, Measure, Verdict, costs, for_each_seed, pushback, run_many};
 
 const WORST_SHOWN: usize = 10;
 const PARTS: [f64; 6] = [0.0, 0.1, 0.5, 0.9, 0.99, 1.0];
@@ -45,6 +45,23 @@ pub fn run_pushback(args: &Args) -> ExitCode {
     let missed: Vec<_> = all.iter().filter(|(figures, _)| !figures.meet_targets()).collect();
     missed.iter().for_each(|(figures, config)| println!("\n{config}\n  {figures}"));
     println!("\n{} of {} configurations missed a target", missed.len(), all.len());
+    ExitCode::from(u8::from(!missed.is_empty()))
+}
+
+pub fn run_contracts(args: &Args) -> ExitCode {
+    println!("| Used, % | Least | p10 | Median | p90 | p99 | Most |\n|{}", "---|".repeat(7));
+    let mut missed = Vec::new();
+    for (name, trial) in
+        [("Costs", costs::overload as fn(u64) -> costs::Usage), ("Contracts", costs::contract)]
+    {
+        let all = for_each_seed(args.first..args.first + args.configurations, threads(), |seed| {
+            (seed, trial(seed))
+        });
+        println!("| {name} | {} |", spread(all.iter().map(|(_, it)| 100.0 * it.used).collect()));
+        missed.extend(all.into_iter().filter(|(_, it)| it.used < it.target));
+    }
+    missed.iter().for_each(|(seed, it)| println!("seed {seed}: {:.1}% of {}", 100.0 * it.used, it.drawn));
+    println!("\n{} of {} configurations missed a target", missed.len(), 2 * args.configurations);
     ExitCode::from(u8::from(!missed.is_empty()))
 }
 

@@ -151,7 +151,7 @@ async fn crash_loop(workload: Workload) -> String {
         for _ in 0..REPEATS {
             let (name, server, limit) = ("dying".into(), cluster.servers(), LIMIT.into());
             let workers = (workload.cap as usize).div_ceil(workload.pods + 1);
-            let args = pod::Args { name, server, limit, vendor, workers, call_ms: 200 };
+            let args = pod::Args { name, server, limit, vendor, workers, call_ms: 200, max_cost: None };
             let mut pod = Pod::start(&crate::program(), pod::SUBCOMMAND, args).unwrap();
             sleep(secs(2)).await;
             let request = fleetcap_proto::v1::GetLimitRequest { name: LIMIT.into() };
