@@ -50,4 +50,5 @@ pub use thread_pool::ThreadPool;
 #[doc = include_str!("../../docs/sdk.md")]
 #[doc = include_str!("../../docs/tower.md")]
 #[doc = include_str!("../../docs/pushback.md")]
+#[doc = include_str!("../../docs/contracts.md")]
 struct ExamplesInTheManual;
