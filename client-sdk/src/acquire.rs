@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    mem::ManuallyDrop,
     pin::pin,
     task::{Poll, ready},
     time::Duration,
@@ -41,7 +42,7 @@ impl Bulkhead {
     #[inline(always)]
     pub fn try_acquire(&self) -> Result<Permit, Refusal> {
         match self.take_idle() {
-            Some(tickets) => Ok(self.permit(tickets)),
+            Some(permit) => Ok(permit),
             None => self.try_slowly(),
         }
     }
@@ -51,8 +52,8 @@ impl Bulkhead {
     /// A process's first calls wait up to three seconds for its first lease. Cancelling it gives up the place in
     /// line, and loses no permit.
     pub async fn acquire(&self) -> Result<Permit, Refusal> {
-        if let Some(tickets) = self.take_idle() {
-            return Ok(self.permit(tickets));
+        if let Some(permit) = self.take_idle() {
+            return Ok(permit);
         }
         let asked = SystemClock.now();
         Ok(self.permit(self.note_wait(self.admit(&self.state.source).await?, asked)))
@@ -101,15 +102,17 @@ impl Bulkhead {
 
     /// The usual case: no deadline, and an idle permit.
     #[inline(always)]
-    fn take_idle(&self) -> Option<Tickets> {
+    fn take_idle(&self) -> Option<Permit> {
         if self.deadline.is_some() {
             return None;
         }
-        let tickets = self.state.source.take_idle(&SystemClock)?;
+        // Code to drop them on a panic would keep them out of registers, which nearly doubles the time.
+        let tickets = ManuallyDrop::new(self.state.source.take_idle(&SystemClock)?);
         if tickets.is_timed() {
             self.state.metrics.wait.observe(0.0);
         }
-        Some(tickets)
+        let state = self.state.for_permit();
+        Some(Permit::new(state, ManuallyDrop::into_inner(tickets)))
     }
 
     #[cold]
@@ -134,7 +137,6 @@ impl Bulkhead {
         tickets
     }
 
-    #[inline(always)]
     fn permit(&self, tickets: Tickets) -> Permit {
         Permit::new(self.state.for_permit(), tickets)
     }

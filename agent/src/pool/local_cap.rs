@@ -47,8 +47,9 @@ impl LocalCap {
     pub fn try_acquire(&self, clock: &impl Clock) -> Result<Ticket, Refusal> {
         let generation = self.loss.generation();
         self.check()?;
-        let basis = Basis::Permit(self.semaphore.try_acquire().ok_or(Refusal::Full)?);
-        Ok(Ticket { basis, generation, start: self.stats.start(clock.now_at_most(), clock) })
+        let held = self.semaphore.try_acquire().ok_or(Refusal::Full)?;
+        let start = self.stats.start(clock.now_at_most(), clock);
+        Ok(Ticket { basis: Basis::Permit(held), generation, start })
     }
 
     /// Returns how long the call took, if it was timed.

@@ -129,9 +129,9 @@ impl Pool {
         if self.group.pauses.may_apply(&self.pause_check) && self.paused_until(clock.now()).is_some() {
             return None;
         }
-        let basis = Basis::Permit(self.semaphore.try_acquire()?);
-        let ticket = Ticket { basis, generation, start: self.stats.start(soon, clock) };
-        Some(if is_plain { ticket } else { self.begin(ticket) })
+        let (held, start) = (self.semaphore.try_acquire()?, self.stats.start(soon, clock));
+        let basis = if is_plain { Basis::Permit(held) } else { self.begin_on(held) };
+        Some(Ticket { basis, generation, start })
     }
 
     /// Takes idle permits, which can still be given back.

@@ -126,15 +126,20 @@ fn uncounted_in(word: u64) -> u32 {
 
 impl Pool {
     /// The ticket's call begins now. On a rate, that spends its permit.
-    #[inline]
     pub(crate) fn begin(&self, ticket: Ticket) -> Ticket {
         match ticket.basis {
-            Basis::Permit(held) if self.group.guard.is_rate() => {
-                self.spend(held, 1, ONE_RUNNING);
-                Ticket { basis: Basis::Spent, ..ticket }
-            }
+            Basis::Permit(held) => Ticket { basis: self.begin_on(held), ..ticket },
             _ => ticket,
         }
+    }
+
+    #[inline]
+    pub(super) fn begin_on(&self, held: Held) -> Basis {
+        if !self.group.guard.is_rate() {
+            return Basis::Permit(held);
+        }
+        self.spend(held, 1, ONE_RUNNING);
+        Basis::Spent
     }
 
     /// Likewise, for a part of a chain. Gives its basis from now on.

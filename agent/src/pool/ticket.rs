@@ -20,7 +20,8 @@ pub struct Ticket {
     pub(super) start: Start,
 }
 
-/// What is not one word is boxed, so that the hot path can keep it in registers.
+/// What is not one word is boxed, so that the hot path can keep it in registers. For that, the hot path also owns none
+/// during a call that could unwind: the code to drop one takes its address.
 #[derive(Debug)]
 pub enum Basis {
     Permit(Held),
