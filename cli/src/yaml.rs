@@ -71,6 +71,7 @@ pub fn read_documents<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Vec<T>
         let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
         let line = line.map(|line| format!(":{line}")).unwrap_or_default();
         let problem = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        let problem = problem.replace("expected sequence start", "it must be a list; put it in [brackets]");
         anyhow!("{name}{line}: {key}{}", problem.trim_end_matches(&place.unwrap_or_default()))
     })?;
     Ok(documents.into_iter().map(|Tracked(document)| document).collect())

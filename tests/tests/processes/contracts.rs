@@ -142,6 +142,10 @@ async fn a_contract_is_applied_shown_and_exported_and_mistakes_in_it_are_named()
         ),
         (FILE.replace("120/1m}", "120/1m, also: [llm]}"), "would be a loop"),
         (FILE.replace("llm-tokens]", "llm-requests]"), "appears twice"),
+        (
+            FILE.replace("[llm-requests, llm-tokens]", "llm-tokens"),
+            "also: it must be a list; put it in [brackets]",
+        ),
         (FILE.replace("llm-tokens]", "a, b, c, d]"), "there are 5; use at most 4"),
         (FILE.replace(", counts: cost", ""), "the limit counts cost, and that cannot change"),
         (FILE.replace("counts: cost", "counts: tokens"), "use calls or cost"),
