@@ -38,6 +38,17 @@ fn rate_with(permits: u32) -> (Arc<Pool>, Cooling) {
     (pool, cooling)
 }
 
+fn assert_bounded(cooling: &Cooling, pool: &Pool, permits: u32, seed: u64) {
+    assert!(cooling.spoken_for(pool) <= permits, "seed {seed}");
+    assert!(cooling.batches.len() <= FEW_BATCHES + COUNTS_PER_WINDOW as usize + 2, "seed {seed}");
+}
+
+fn assert_none_is_lost(cooling: &mut Cooling, pool: &Pool, permits: u32, now: Moment, seed: u64) {
+    cooling.allow(permits, pool);
+    (1..5).for_each(|seconds| _ = cooling.keep_time(now + 2 * seconds * WINDOW.length, pool));
+    assert_eq!((cooling.permits(), pool.semaphore.idle()), (0, permits), "seed {seed}");
+}
+
 #[test]
 fn no_window_has_more_sends_than_permits_and_none_is_lost_in_few_batches() {
     for seed in 0..40 {
@@ -69,12 +80,9 @@ fn no_window_has_more_sends_than_permits_and_none_is_lost_in_few_batches() {
                 sends.len() as u32 <= cooling.spoken_for(&pool),
                 "seed {seed}: a permit would be returned"
             );
-            assert!(cooling.spoken_for(&pool) <= permits, "seed {seed}");
-            assert!(cooling.batches.len() <= FEW_BATCHES + COUNTS_PER_WINDOW as usize + 2, "seed {seed}");
+            assert_bounded(&cooling, &pool, permits, seed);
         }
-        cooling.allow(permits, &pool);
-        (1..5).for_each(|seconds| _ = cooling.keep_time(now + 2 * seconds * WINDOW.length, &pool));
-        assert_eq!((cooling.permits(), pool.semaphore.idle()), (0, permits), "seed {seed}");
+        assert_none_is_lost(&mut cooling, &pool, permits, now, seed);
     }
 }
 
@@ -156,12 +164,9 @@ fn no_window_has_more_cost_than_permits_through_refunds_and_late_sends_and_none_
             while calls.pop_front_if(|call| call.sent_at + 2 * WINDOW.length <= now).is_some() {}
             let in_window = calls.iter().filter(|call| now < call.sent_at + WINDOW.length);
             assert!(in_window.map(|call| call.cost).sum::<u32>() <= cooling.spoken_for(&pool), "seed {seed}");
-            assert!(cooling.spoken_for(&pool) <= permits, "seed {seed}");
-            assert!(cooling.batches.len() <= FEW_BATCHES + COUNTS_PER_WINDOW as usize + 2, "seed {seed}");
+            assert_bounded(&cooling, &pool, permits, seed);
         }
-        cooling.allow(permits, &pool);
-        (1..5).for_each(|seconds| _ = cooling.keep_time(now + 2 * seconds * WINDOW.length, &pool));
-        assert_eq!((cooling.permits(), pool.semaphore.idle()), (0, permits), "seed {seed}");
+        assert_none_is_lost(&mut cooling, &pool, permits, now, seed);
     }
 }
 
