@@ -188,3 +188,17 @@ fn a_permit_is_wanted_when_that_of_any_of_its_caps_is() {
         assert!(wanted.poll(context).is_ready());
     }
 }
+
+#[test]
+fn a_waiter_that_skipped_a_link_takes_it_after_all_once_that_has_a_lease() {
+    // Its own lease has lapsed, and still admits calls, as under `hold`.
+    let ((own, source), link) = (leased(None), starting());
+    link.group.set_status(LeaseStatus::NoLease, Moment::ZERO);
+    add_link(&own, &link);
+    let mut caller = Admission::new(&source, QUEUER, Moment::NEVER);
+    waits_until(&mut caller, 0);
+    link.group.set_status(LeaseStatus::Leased, Moment::NEVER);
+    own.semaphore.allow(1);
+    waits_until(&mut caller, 10);
+    assert_eq!((link.semaphore.waiting().all(), own.semaphore.idle()), (1, 1));
+}

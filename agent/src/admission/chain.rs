@@ -18,7 +18,7 @@ pub struct ChainWalk {
     next: Option<Source>,
     place: usize,
     parts: Vec<Part>,
-    has_skipped: bool,
+    skipped: Vec<Arc<Pool>>,
 }
 
 impl ChainWalk {
@@ -28,7 +28,7 @@ impl ChainWalk {
         let links = pool.group.links()?;
         let (chain, parts) = (pool.chain(&links), Vec::with_capacity(links.limits.len()));
         let mut walk =
-            Self { links, chain, pool: pool.clone(), next: None, place: 0, parts, has_skipped: false };
+            Self { links, chain, pool: pool.clone(), next: None, place: 0, parts, skipped: Vec::new() };
         walk.next = walk.source_at(0, own);
         Some(walk)
     }
@@ -67,7 +67,7 @@ impl ChainWalk {
     pub fn skip(&mut self, own: &Source, refusal: Refusal, now: Moment) -> bool {
         let may_skip = refusal == Refusal::NoLease && self.place != self.chain.own && self.runs_unleased(now);
         if may_skip {
-            self.has_skipped = true;
+            self.skipped.extend(self.next.as_ref().and_then(Source::pool).cloned());
             self.step(own);
         }
         may_skip
@@ -76,7 +76,7 @@ impl ChainWalk {
     /// Whether the call may begin, given that it took the first few parts a while ago.
     pub fn is_valid(&self, older_parts: usize, now: Moment) -> bool {
         self.parts[..older_parts].iter().all(|part| part.is_valid(now))
-            && (!self.has_skipped || self.runs_unleased(now))
+            && self.skipped.iter().all(|link| link.group.guard.check(now).is_err() && self.runs_unleased(now))
     }
 
     /// For a call that only tried, so that its next try does not just get one limit further.
