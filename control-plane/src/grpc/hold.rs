@@ -76,7 +76,9 @@ impl Api {
             Ok::<_, Status>(())
         };
         tokio::select! {
-            outcome = read => drop(outcome.map_err(|status| responses.try_send(Err(status)))),
+            outcome = read => if let Err(status) = outcome {
+                let _ = responses.try_send(Err(status));
+            },
             status = pass.revoked() => drop(responses.try_send(Err(status))),
             _ = stop_reading => return,
         }
@@ -122,6 +124,6 @@ impl Upstream {
             status = pass.revoked() => Err(status),
             () = route.leader_changed() => Err(Fault::Superseded.into()),
         };
-        let _ = outcome.map_err(|status| to_agent.try_send(Err(status)));
+        let _ = outcome.map_err(|status| _ = to_agent.try_send(Err(status)));
     }
 }

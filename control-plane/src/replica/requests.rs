@@ -28,6 +28,7 @@ pub struct Requests {
 pub struct RequestId(pub u64);
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "few are held at once, and only until they are answered")]
 pub enum Request {
     Change(Change, Author),
     Members(Goal),

@@ -197,7 +197,9 @@ impl Runtime {
                 if matches!(fault, Fault::Invalid(_) | Fault::Exhausted(_) | Fault::Denied(_)) {
                     tracing::warn!(cause = ?fault.to_string(), "closed an agent's stream");
                 }
-                drop(self.streams.remove(&id).map(|sink| sink.responses.try_send(Err(fault.into()))));
+                if let Some(sink) = self.streams.remove(&id) {
+                    let _ = sink.responses.try_send(Err(fault.into()));
+                }
             }
         }
     }

@@ -281,7 +281,7 @@ fn a_pod_shuts_down_while_its_callers_hold_a_rate_and_wait_for_the_cap() {
 
 #[test]
 fn queued_callers_use_most_of_the_tightest_limit_of_a_contract() {
-    let used = for_each_seed(0..12, 2, |seed| costs::contract(seed));
+    let used = for_each_seed(0..12, 2, costs::contract);
     assert!(used.iter().all(|it| it.used >= it.target), "{used:#?}");
 }
 
