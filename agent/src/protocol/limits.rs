@@ -43,7 +43,8 @@ impl Agent {
             if self.groups.is_named(&limit) || self.sessions.iter().any(links_to_it) {
                 continue;
             }
-            if self.sessions.get(&limit).is_some_and(LimitSession::has_callers) {
+            // The lease that an `Open` is about to bring would have nobody to close it.
+            if self.sessions.get(&limit).is_some_and(|it| it.has_callers() || it.opening.is_some()) {
                 self.maybe_unused.insert(limit);
             } else if self.groups.remove(&limit) {
                 self.end_session(now, &limit);

@@ -154,6 +154,21 @@ fn an_operator_adds_a_rate_to_running_pods_and_takes_it_away_again() {
 }
 
 #[test]
+fn a_limit_that_is_given_up_while_its_lease_is_being_opened_has_that_lease_closed() {
+    let mut world = limits(&[cap(5), cap(5)]);
+    add_pods(&mut world, 1, 0);
+    world.pods[0].round_trip = millis(200);
+    world.resume_limit(0, 1);
+    world.run_for(millis(50));
+    world.release_limit(0, 1);
+    world.run_for(secs(3));
+    assert_eq!(world.committed_state().leases.count(), 1);
+    world.resume_limit(0, 1);
+    world.run_for(secs(3));
+    assert_eq!(world.committed_state().leases.count(), 2);
+}
+
+#[test]
 fn a_link_to_a_cap_is_enforced_only_once_the_calls_that_lack_it_have_ended() {
     for own in [cap(10), by_cost(cap(10)), rate("10/1m")] {
         let mut world = limits(&[own, cap(1)]);
