@@ -124,6 +124,8 @@ impl Upstream {
             status = pass.revoked() => Err(status),
             () = route.leader_changed() => Err(Fault::Superseded.into()),
         };
-        let _ = outcome.map_err(|status| _ = to_agent.try_send(Err(status)));
+        if let Err(status) = outcome {
+            let _ = to_agent.try_send(Err(status));
+        }
     }
 }
