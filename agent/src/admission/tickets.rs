@@ -7,7 +7,7 @@ use fleetcap_proto::Moment;
 use super::Source;
 use crate::{
     clock::Clock,
-    pool::{CallId, ChainTicket, Held, Mishap, Pool, SpentPermit, Ticket, TooLate},
+    pool::{CallId, ChainTicket, Held, Mishap, Pool, Receipt, SpentPermit, Ticket, TooLate},
 };
 
 /// All that one call holds. [`Source::release`] uses it up.
@@ -50,6 +50,12 @@ impl Tickets {
     /// Corrects the call's cost on each of its limits that counts that. Only the first call has an effect.
     pub fn settle(&self, now: Moment, actual: u32) {
         self.permit.chain().inspect(|chain| chain.settle(now, actual));
+    }
+
+    /// Lets the call be settled on its rates after its release. [`settle`](Self::settle) then has no effect.
+    #[inline]
+    pub fn take_receipt(&self) -> Option<Receipt> {
+        self.permit.chain()?.take_receipt()
     }
 
     /// For a call that did not end well.

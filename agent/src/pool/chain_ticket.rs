@@ -11,7 +11,7 @@ use std::{
 
 use fleetcap_proto::Moment;
 
-use super::{Basis, Links, LocalCap, Permits, Pool, Start, Ticket};
+use super::{Basis, Links, LocalCap, Permits, Pool, Receipt, Start, Ticket, receipt::Spend};
 use crate::clock::Clock;
 
 pub struct ChainTicket {
@@ -61,6 +61,12 @@ impl ChainTicket {
         }
     }
 
+    /// Takes over the right to settle. `None` if that is used, or the call has spent no cost on a rate.
+    pub fn take_receipt(&self) -> Option<Receipt> {
+        let spends: Vec<_> = self.parts.iter().filter_map(|part| part.spend(self.cost)).collect();
+        (!spends.is_empty() && !self.is_settled.swap(true, AcqRel)).then_some(Receipt(spends))
+    }
+
     /// Returns how long the call took, if it was timed.
     pub(super) fn release(self, clock: &impl Clock) -> Option<Duration> {
         let release = |length, (place, part): (usize, Part)| {
@@ -102,13 +108,22 @@ impl Part {
         }
     }
 
+    fn spend(&self, cost: u32) -> Option<Spend> {
+        (self.counts_cost && matches!(self.ticket.basis, Basis::Spent)).then(|| Spend {
+            pool: self.pool.clone(),
+            lease: self.lease,
+            at: self.ticket.began(),
+            estimate: self.pool.group.costs.permits_for(cost),
+        })
+    }
+
     fn settle(&self, now: Moment, cost: u32, actual: u32) {
+        if let Some(spend) = self.spend(cost) {
+            return spend.settle(now, actual);
+        }
         let (pool, estimate) = (&self.pool, self.pool.group.costs.permits_for(cost));
         pool.costs.note_settled(estimate, actual);
         match &self.ticket.basis {
-            Basis::Spent if actual < estimate => {
-                pool.refund(self.lease, self.ticket.began(), estimate - actual)
-            }
             // A call that runs keeps a permit, so that it is still counted as one.
             Basis::Permits(taken) if actual.max(1) < taken.permits => {
                 let permits = taken.permits - actual.max(1);

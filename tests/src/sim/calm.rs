@@ -10,6 +10,7 @@ use super::{
     campaign::LONGEST_FAULT,
     links::Use,
     millis,
+    pod::Bulkhead,
     promise::scopes_of,
     secs,
     settings::{Kind, MAX_COOLING, MAX_TTL},
@@ -30,7 +31,10 @@ impl World {
             let released: Vec<_> =
                 (0..self.limits.len()).filter(|it| self.pods[pod].bulkheads[*it].is_released).collect();
             released.into_iter().for_each(|limit| self.resume_limit(pod, limit));
-            self.pods[pod].bulkheads.iter_mut().for_each(|bulkhead| bulkhead.costs.settled_at_most = None);
+            for Bulkhead { costs, .. } in &mut self.pods[pod].bulkheads {
+                (costs.settled_at_most, costs.settles_late) = (None, false);
+            }
+            self.pods[pod].ended_calls.clear();
         }
         self.run_for(SETTLING);
         self.expect("the end of every call", secs(30), |world| world.pods.iter().all(|it| !it.has_calls()));

@@ -120,6 +120,7 @@ const CONTRACTS_MUST_REACH: &[&str] = &[
     "cost too high",
     "estimate refunded",
     "estimate exceeded",
+    "call settled after its end",
     "link enforced",
     "link skipped",
     "limit used only through links",
@@ -416,7 +417,8 @@ impl World {
             if self.kinds.iter().any(|kind| kind.counts_cost) {
                 let most = self.scale.cost_unit * [1, 2, 2, 6][self.random.usize(..4)];
                 let settled_at_most = [None, Some(1.0), Some(1.5)][self.random.usize(..3)];
-                self.pods[pod].bulkheads[limit].costs = Costs { least: 1, most, settled_at_most };
+                self.pods[pod].bulkheads[limit].costs =
+                    Costs { least: 1, most, settled_at_most, settles_late: (pod + limit).is_multiple_of(3) };
             }
             let queue = Wait::Queue { limit: 4 * self.scale.load().ceil() as usize, max_wait: millis(700) };
             // The long calls outlast a lease.

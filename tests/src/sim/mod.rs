@@ -20,6 +20,7 @@ mod pod;
 mod promise;
 mod scale;
 mod settings;
+mod settling;
 mod streams;
 mod upgrades;
 mod vendor;

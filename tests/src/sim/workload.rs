@@ -9,7 +9,8 @@ use fleetcap_agent::{
 use fleetcap_proto::{LeaseId, Moment, SlotName};
 
 use super::{
-    Event, PodEvent, Scope, World, links::Use, millis, pod::CANCEL_LINGER, promise::scopes_of, trace,
+    Event, PodEvent, Scope, World, links::Use, millis, pod::CANCEL_LINGER, promise::scopes_of,
+    settling::EndedCall, trace,
 };
 use crate::arrivals::{CallLength, exponential};
 
@@ -39,13 +40,15 @@ pub struct Costs {
     pub most: u32,
     /// If this is set, a call is settled while it runs, at up to so many times its cost.
     pub settled_at_most: Option<f64>,
+    /// It may also be settled after its end.
+    pub settles_late: bool,
 }
 
 impl Costs {
     pub const ONE: Self = Self::between(1, 1);
 
     pub const fn between(least: u32, most: u32) -> Self {
-        Self { least, most, settled_at_most: None }
+        Self { least, most, settled_at_most: None, settles_late: false }
     }
 }
 
@@ -92,9 +95,9 @@ pub struct Call {
     /// With those that it may have skipped.
     pub knows_links: Vec<usize>,
     pub began: Moment,
-    cost: u32,
+    pub cost: u32,
     source: Source,
-    tickets: Tickets,
+    pub tickets: Tickets,
     /// Set if the vendor turned it away.
     mishap: Option<Mishap>,
     pub at_vendor: bool,
@@ -330,32 +333,12 @@ impl World {
                     self.vendor.wait_heard_at = Some(self.now);
                 }
             }
+            let settles_late = pod.bulkheads[call.limit].costs.settles_late;
+            if let Some(receipt) = settles_late.then(|| call.tickets.take_receipt()).flatten() {
+                pod.ended_calls.insert(id, EndedCall { receipt, uses: call.uses });
+            }
             call.source.release(call.tickets, &now);
         }
-    }
-
-    /// Does so for the pod's newest call.
-    pub fn settle_last_call(&mut self, pod: usize, actual: u32) {
-        let call = *self.pods[pod].calls.keys().next_back().unwrap();
-        self.at(self.now, Event::Pod(pod, PodEvent::Settle { call, actual }));
-    }
-
-    pub(super) fn settle(&mut self, index: usize, id: u64, actual: u32) {
-        let pod = &mut self.pods[index];
-        let Some(call) = pod.calls.get_mut(&id).filter(|call| call.at_vendor) else { return };
-        call.tickets.settle(pod.clock.read(self.now), actual);
-        let outcomes = &mut pod.bulkheads[call.limit].outcomes;
-        outcomes.cost = (outcomes.cost + u64::from(actual)).saturating_sub(call.cost.into());
-        let is_refund = actual < call.cost;
-        for its in call.uses.iter_mut().filter(|its| actual < its.permits) {
-            if self.checker.limits[its.limit].counts_cost {
-                self.checker.limits[its.limit].note_end(&its.name, its.permits - actual);
-                self.checker.windows[its.limit].note_refund(id, actual);
-                its.permits = actual;
-            }
-        }
-        trace!(self, "pod {index} settles call {id} at {actual}");
-        self.note(if is_refund { "estimate refunded" } else { "estimate exceeded" });
     }
 
     fn draw_cost(&mut self, pod: usize, limit: usize) -> u32 {
@@ -397,7 +380,7 @@ impl World {
         bulkhead.outcomes.work += duration;
         bulkhead.outcomes.cost += u64::from(cost);
         bulkhead.outcomes.longest_wait = bulkhead.outcomes.longest_wait.max(self.now.since(at));
-        let settled_at_most = bulkhead.costs.settled_at_most;
+        let costs = bulkhead.costs;
         let call = Call {
             limit,
             uses,
@@ -415,11 +398,7 @@ impl World {
         self.note("call admitted");
         self.note_many("pod at its local cap", is_at_local_cap.into());
         self.after(duration, Event::VendorDone { pod, call: id });
-        if let Some(most) = settled_at_most {
-            let (delay, actual) =
-                (self.between(Duration::ZERO, duration), most * self.random.f64() * f64::from(cost));
-            self.after(delay, Event::Pod(pod, PodEvent::Settle { call: id, actual: actual as u32 }));
-        }
+        self.plan_settling(pod, id, costs, duration);
     }
 
     fn note_fate(&mut self, pod: usize, offer: &Offer, admitted: bool) {

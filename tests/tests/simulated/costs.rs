@@ -215,6 +215,23 @@ fn a_refund_that_comes_after_its_permits_have_cooled_frees_no_other_calls() {
 }
 
 #[test]
+fn a_call_that_has_ended_is_refunded_only_while_its_own_permits_cool() {
+    // After 20 s the key's slot has been closed, and a later call has spent the whole rate in a new one.
+    for (wait, is_refunded) in [(1, true), (11, false), (20, false)] {
+        let mut world = fleet_with(by_cost(rate("100/10s")), 1);
+        world.pods[0].bulkheads[0].costs.settles_late = true;
+        for pause in [secs(wait), millis(400)] {
+            world.offer_on(0, 0, SlotName::unchecked("", "tenant"), 100, BRIEF, Wait::Borrow);
+            world.run_for(pause);
+        }
+        world.settle_ended_call(0, 30);
+        world.run_for(millis(400));
+        let fits = [71, 70].map(|cost| ask(&mut world, 0, ("", "tenant"), cost).is_none());
+        assert_eq!(fits, [false, is_refunded], "after {wait} s");
+    }
+}
+
+#[test]
 fn a_cost_beyond_the_estimate_is_taken_from_the_rate_and_from_later_calls() {
     let mut world = fleet_with(by_cost(rate("100/10s")), 2);
     assert_eq!(ask(&mut world, 0, PLAIN, 10), None);
