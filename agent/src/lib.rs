@@ -5,6 +5,7 @@
 pub mod admission;
 pub mod clock;
 pub mod link;
+pub mod lock;
 #[deny(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod pool;
 #[deny(clippy::disallowed_methods, clippy::disallowed_types)]

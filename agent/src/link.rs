@@ -109,8 +109,9 @@ impl Link {
         cancel_linger: Duration,
         caps: PodCaps,
     ) -> (Self, Handle) {
-        // Straight from the system: two processes with one id would take each other's leases.
-        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        // Straight from the system, since a fork copies any other generator. Two processes with one id would take each
+        // other's leases.
+        let [high, low] = [(); 2].map(|()| getrandom::u64().expect("the system has random numbers"));
         let (sender, commands) = mpsc::unbounded_channel();
         let (notify, notifications) = mpsc::channel(MAX_SLOTS_PER_AGENT);
         let groups = Groups::new(caps, move |pool| notify.try_send(pool).is_ok());

@@ -1,5 +1,8 @@
 //! The pool's atomics and lock. The loom models compile the pool again, with loom's in their place.
 
-pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+pub use std::sync::{
+    MutexGuard,
+    atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64},
+};
 
-pub use parking_lot::{Mutex, MutexGuard};
+pub use crate::lock::Mutex;

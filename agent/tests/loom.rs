@@ -26,7 +26,7 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_agent::clock;
+use fleetcap_agent::{clock, lock};
 use fleetcap_proto::{Moment, SlotName, Window};
 use loom::thread;
 

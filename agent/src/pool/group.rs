@@ -11,12 +11,12 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use fleetcap_proto::{Moment, SlotName, Window, call_lengths, timing::DEFAULT_BORROW_WAIT};
-use parking_lot::Mutex;
 
 use super::{
     CostTerms, LeaseGuard, LeaseStatus, Links, LocalCap, ObserveSwitch, OutageCap, Pauses, Pool, Refusal,
     Signals, Totals, ticket::MIN_ANSWER_WAIT,
 };
+use crate::lock::Mutex;
 
 const MAX_RETIRED_CLASSES: usize = 256;
 

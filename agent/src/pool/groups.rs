@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use fleetcap_proto::LimitName;
-use parking_lot::Mutex;
 
 use super::{Pool, PoolGroup};
+use crate::lock::Mutex;
 
 pub struct Groups {
     caps: PodCaps,
