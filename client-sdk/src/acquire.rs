@@ -15,7 +15,7 @@ use fleetcap_agent::{
 };
 use fleetcap_proto::Moment;
 
-use crate::{Bulkhead, Permit, Reason, Refusal};
+use crate::{Bulkhead, Permit, Reason, Refusal, handle::SharedState};
 
 const LEASE_WAIT: Duration = Duration::from_secs(30);
 
@@ -24,13 +24,13 @@ impl Bulkhead {
     ///
     /// Cancelling it has no effect.
     pub async fn wait_for_lease(&self) -> Result<(), Refusal> {
-        if let Some(pool) = self.state.source.pool() {
+        if let Some(pool) = self.state().source.pool() {
             tokio::select! {
                 () = until_all_answered(&pool.group) => {}
-                () = self.state.timers.sleep(LEASE_WAIT) => {}
+                () = self.state().timers.sleep(LEASE_WAIT) => {}
             }
         }
-        let (source, now) = (&self.state.source, SystemClock.now());
+        let (source, now) = (&self.state().source, SystemClock.now());
         source.check(now).map_err(|refusal| self.refusal(Reason::of(refusal)))?;
         source
             .check_links(now)
@@ -55,8 +55,9 @@ impl Bulkhead {
         if let Some(permit) = self.take_idle() {
             return Ok(permit);
         }
-        let asked = SystemClock.now();
-        Ok(self.permit(self.note_wait(self.admit(&self.state.source).await?, asked)))
+        let (state, asked) = (self.state(), SystemClock.now());
+        let tickets = self.admit(&state.source).await?;
+        Ok(permit_after_wait(state, tickets, asked))
     }
 
     /// [`acquire`](Self::acquire) for code that has no async runtime. It blocks the thread.
@@ -67,51 +68,60 @@ impl Bulkhead {
     /// [`Permit::wanted`], for a holder that does not have the permit itself. Internal to fleetcap.
     #[doc(hidden)]
     pub async fn permit_wanted(self) {
-        self.state.source.until_wanted().await;
+        self.state().source.until_wanted().await;
     }
 
     /// Drives an admission in real time, with this handle's waits and deadline.
     pub(crate) async fn admit(&self, source: &Source) -> Result<Tickets, Refusal> {
         let mut admission = Admission::new(source, self.waits, self.give_up_at(SystemClock.now()));
         let (mut timer, mut timer_is_for, mut span) = (pin!(None), None, None);
+        let process = self.state().process;
         let outcome = poll_fn(|context| {
+            // The place in line, and any permit that has come for it, are the parent's.
+            if !process.is_current() {
+                return Poll::Ready(Err(None));
+            }
             loop {
                 let now = SystemClock.now();
                 let until = match admission.poll(now, context.waker()) {
                     Step::Admitted(tickets) => return Poll::Ready(Ok(tickets)),
-                    Step::Refused(refusal) => return Poll::Ready(Err(refusal)),
+                    Step::Refused(refusal) => return Poll::Ready(Err(Some(refusal))),
                     Step::WaitUntil(until) => until,
                 };
                 let new_span = || {
                     tracing::info_span!(
                         "fleetcap.wait",
-                        limit = &*self.state.limit,
-                        class = self.state.class()
+                        limit = &*self.state().limit,
+                        class = self.state().class()
                     )
                 };
                 let _entered = span.get_or_insert_with(new_span).enter();
                 if timer_is_for.replace(until) != Some(until) {
-                    timer.set(Some(self.state.timers.sleep(until.since(now))));
+                    timer.set(Some(self.state().timers.sleep(until.since(now))));
                 }
                 ready!(timer.as_mut().as_pin_mut().expect("it has been set").poll(context));
                 timer_is_for = None;
             }
         });
-        outcome.await.map_err(|refused| self.refuse_at(refused))
+        outcome.await.map_err(|refused| match refused {
+            Some(refused) => self.refuse_at(refused),
+            None => self.refuse(pool::Refusal::NoLease),
+        })
     }
 
     /// The usual case: no deadline, and an idle permit.
     #[inline(always)]
-    fn take_idle(&self) -> Option<Permit> {
+    pub(crate) fn take_idle(&self) -> Option<Permit> {
         if self.deadline.is_some() {
             return None;
         }
+        let state = self.state();
         // Code to drop them on a panic would keep them out of registers, which nearly doubles the time.
-        let tickets = ManuallyDrop::new(self.state.source.take_idle(&SystemClock)?);
+        let tickets = ManuallyDrop::new(state.source.take_idle(&SystemClock)?);
         if tickets.is_timed() {
-            self.state.metrics.wait.observe(0.0);
+            state.metrics.wait.observe(0.0);
         }
-        let state = self.state.for_permit();
+        let state = state.for_permit();
         Some(Permit::new(state, ManuallyDrop::into_inner(tickets)))
     }
 
@@ -121,25 +131,23 @@ impl Bulkhead {
         if now >= self.give_up_at(now) {
             return Err(self.refuse(pool::Refusal::Deadline));
         }
-        let outcome = self.state.source.try_acquire(self.waits.cost, now);
-        Ok(self.permit(self.note_wait(outcome.map_err(|refused| self.refuse_at(refused))?, now)))
+        let state = self.state();
+        let tickets =
+            state.source.try_acquire(self.waits.cost, now).map_err(|refused| self.refuse_at(refused))?;
+        Ok(permit_after_wait(state, tickets, now))
     }
 
     /// The last moment at which a call would have enough of its deadline left.
     fn give_up_at(&self, now: Moment) -> Moment {
         self.time_left().map_or(Moment::NEVER, |left| now + left.saturating_sub(self.min_time_left))
     }
+}
 
-    fn note_wait(&self, tickets: Tickets, asked: Moment) -> Tickets {
-        if tickets.is_timed() {
-            self.state.metrics.wait.observe(SystemClock.now().since(asked).as_secs_f64());
-        }
-        tickets
+fn permit_after_wait(state: &SharedState, tickets: Tickets, asked: Moment) -> Permit {
+    if tickets.is_timed() {
+        state.metrics.wait.observe(SystemClock.now().since(asked).as_secs_f64());
     }
-
-    fn permit(&self, tickets: Tickets) -> Permit {
-        Permit::new(self.state.for_permit(), tickets)
-    }
+    Permit::new(state.for_permit(), tickets)
 }
 
 async fn until_all_answered(group: &PoolGroup) {

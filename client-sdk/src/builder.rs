@@ -1,16 +1,18 @@
-//! Makes a client, and starts its thread.
+//! Checks a client's settings, and makes it.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, sync::mpsc, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
-use fleetcap_agent::{link::Link, pool::PodCaps};
+use fleetcap_agent::pool::PodCaps;
 use fleetcap_proto::{
     LimitName,
     bounds::{MAX_CONCURRENT, MAX_POD_NAME_BYTES},
 };
 use fleetcap_transport::{Address, CredentialSources, Credentials};
-use tokio::{runtime, sync::watch};
 
-use crate::{Client, ConfigError, client::Shared, metrics::Metrics, timers::Timers};
+use crate::{
+    Client, ConfigError,
+    connection::{Connection, Settings},
+};
 
 const DEFAULT_SERVER: &str = "127.0.0.1:7400";
 const DEFAULT_CANCEL_LINGER: Duration = Duration::from_millis(100);
@@ -129,7 +131,7 @@ impl ClientBuilder {
         self.start(None)
     }
 
-    fn start(self, servers: Option<(Vec<Address>, Credentials)>) -> Result<Client, ConfigError> {
+    fn start(self, cluster: Option<(Vec<Address>, Credentials)>) -> Result<Client, ConfigError> {
         let name = self.name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned());
         if name.len() > MAX_POD_NAME_BYTES {
             return Err(error(
@@ -146,21 +148,16 @@ impl ClientBuilder {
                 format!("{long_hold:?} is too short; use at least {MIN_LONG_HOLD:?}"),
             ));
         }
-        let metrics = Metrics::new().map_err(|problem| error("metrics", problem))?;
-        let cancel_linger = self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER);
-
-        let caps = PodCaps { local: self.local_caps.clone(), outage: self.outage_caps };
-        let (link, handle) = servers
-            .map(|(servers, credentials)| {
-                Link::new(servers, credentials, name, self.program, cancel_linger, caps)
-            })
-            .unzip();
-        let (runtime, has_left) = start_thread(link).map_err(|problem| error("thread", problem))?;
-        let timers = Timers { runtime, cancel_linger };
-        Ok(Client::from_shared(
-            Shared { link: handle, timers, metrics, local_caps: self.local_caps, has_left },
+        let settings = Settings {
+            cluster,
+            name,
+            program: self.program,
+            cancel_linger: self.cancel_linger.unwrap_or(DEFAULT_CANCEL_LINGER),
             long_hold,
-        ))
+            caps: PodCaps { local: self.local_caps, outage: self.outage_caps },
+        };
+        let connection = Connection::start(settings.into()).map_err(|problem| error("thread", problem))?;
+        Ok(Client::from_connection(connection))
     }
 }
 
@@ -172,26 +169,6 @@ fn check_caps(setting: &str, caps: &BTreeMap<String, u32>) -> Result<(), ConfigE
         }
     }
     Ok(())
-}
-
-/// The runtime is made and dropped on the new thread, because tokio forbids dropping one inside another.
-fn start_thread(link: Option<Link>) -> std::io::Result<(runtime::Handle, watch::Receiver<bool>)> {
-    let (report_left, has_left) = watch::channel(false);
-    let (report_started, started) = mpsc::sync_channel(1);
-    std::thread::Builder::new().name("fleetcap-link".into()).spawn(move || {
-        match runtime::Builder::new_current_thread().enable_all().build() {
-            Err(problem) => drop(report_started.send(Err(problem))),
-            Ok(runtime) => runtime.block_on(async {
-                let _ = report_started.send(Ok(runtime::Handle::current()));
-                if let Some(link) = link {
-                    link.run().await;
-                }
-                report_left.send_replace(true);
-                report_left.closed().await;
-            }),
-        }
-    })?;
-    Ok((started.recv().map_err(std::io::Error::other)??, has_left))
 }
 
 pub(crate) fn error(setting: &str, problem: impl fmt::Display) -> ConfigError {

@@ -7,13 +7,14 @@ use std::{
 };
 
 use fleetcap_agent::{
-    admission::{Refused, Source},
+    admission::Refused,
     clock::{Clock, SystemClock},
     pool::{self, Waits},
 };
+use fleetcap_fork::PerProcess;
 use fleetcap_proto::{BadName, Moment, SlotName, v1};
 
-use crate::{Cap, Client, Outcome, Reason, Refusal, handle::SharedState, limit::Limit};
+use crate::{Cap, Client, Outcome, Reason, Refusal, handle::SharedState, limit::Limit, slot::Slot};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -33,8 +34,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Bulkhead {
     client: Client,
-    limit: Arc<Limit>,
-    pub(crate) state: SharedState,
+    slot: Arc<PerProcess<Slot>>,
     pub(crate) waits: Waits,
     pub(crate) timeout: Option<Duration>,
     pub(crate) deadline: Option<Instant>,
@@ -45,8 +45,7 @@ impl Bulkhead {
     pub(crate) fn new(client: Client, limit: Arc<Limit>) -> Self {
         Self {
             client,
-            state: limit.state.clone(),
-            limit,
+            slot: Arc::new(PerProcess::new(Slot::of(limit))),
             waits: Waits::default(),
             timeout: Some(DEFAULT_TIMEOUT),
             deadline: None,
@@ -59,7 +58,8 @@ impl Bulkhead {
     /// If the limit has no such class, they are refused with [`UnknownClass`](Reason::UnknownClass).
     #[must_use]
     pub fn with_class(self, class: impl AsRef<str>) -> Self {
-        let name = SlotName::new(class.as_ref(), self.state.source.pool().map_or("", |pool| &pool.name.key));
+        let name =
+            SlotName::new(class.as_ref(), self.state().source.pool().map_or("", |pool| &pool.name.key));
         self.with_slot(name)
     }
 
@@ -69,7 +69,7 @@ impl Bulkhead {
     /// of a busy key.
     #[must_use]
     pub fn with_key(self, key: impl AsRef<str>) -> Self {
-        let name = SlotName::new(self.state.class(), key.as_ref());
+        let name = SlotName::new(self.state().class(), key.as_ref());
         self.with_slot(name)
     }
 
@@ -131,7 +131,7 @@ impl Bulkhead {
     /// [`Permit::record`](crate::Permit::record), for a holder that does not have the permit itself. Internal to fleetcap.
     #[doc(hidden)]
     pub fn record(&self, began: Instant, outcome: Outcome) {
-        outcome.mishap().inspect(|mishap| self.state.record(SystemClock.now() - began.elapsed(), *mishap));
+        outcome.mishap().inspect(|mishap| self.state().record(SystemClock.now() - began.elapsed(), *mishap));
     }
 
     pub(crate) fn time_left(&self) -> Option<Duration> {
@@ -153,7 +153,7 @@ impl Bulkhead {
             _ if cap.is_none_or(|cap| cap == Cap::Pod) => None,
             _ => by.room_at(now).or((reason == Reason::RateExceeded).then_some(now)),
         };
-        self.state.metrics.rejected[reason as usize].inc();
+        self.state().metrics.rejected[reason as usize].inc();
         Refusal {
             limit: pool.map_or(refusal.limit, |pool| pool.group.limit.clone()),
             reason,
@@ -165,37 +165,52 @@ impl Bulkhead {
 
     /// Counts it too.
     pub(crate) fn refuse(&self, refusal: pool::Refusal) -> Refusal {
-        self.refuse_at(Refused { refusal, by: self.state.source.clone(), cap: v1::Cap::Unspecified })
+        self.refuse_at(Refused { refusal, by: self.state().source.clone(), cap: v1::Cap::Unspecified })
     }
 
     pub(crate) fn refusal(&self, reason: Reason) -> Refusal {
         // With no lease to come and go, a reason for refusing every call comes before any other.
-        let fixed =
-            self.state.source.pool().is_none().then(|| self.state.source.check(Moment::ZERO).err()).flatten();
+        let fixed = self
+            .state()
+            .source
+            .pool()
+            .is_none()
+            .then(|| self.state().source.check(Moment::ZERO).err())
+            .flatten();
         let reason = fixed.map_or(reason, Reason::of);
-        Refusal { limit: self.state.limit.clone(), reason, cap: None, retry_after: None, max_cost: None }
+        Refusal { limit: self.state().limit.clone(), reason, cap: None, retry_after: None, max_cost: None }
     }
 
     /// A handle that refuses every call.
     pub(crate) fn invalid(self, refusal: pool::Refusal) -> Self {
-        Self { state: SharedState::single(self.state.with_source(Source::Invalid(refusal))), ..self }
+        Self { slot: Arc::new(PerProcess::new(self.slot().refusing(refusal))), ..self }
+    }
+
+    /// This process's. A call must look it up once, so that its permit stays with one pool across a fork.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> &SharedState {
+        &self.slot().state
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> &Slot {
+        self.slot.get(|inherited| inherited.same_on(self.client.connection()))
     }
 
     fn with_slot(self, name: Result<SlotName, BadName>) -> Self {
-        let state = match (name, self.state.source.pool()) {
-            (Ok(name), Some(pool)) => self.limit.state_for(&pool.group, &name, &self.client.shared().metrics),
-            (Ok(_), None) => return self,
-            (Err(BadName::KeyTooLong(_)), _) => return self.invalid(pool::Refusal::InvalidKey),
-            (Err(_), _) => return self.invalid(pool::Refusal::UnknownClass),
+        let slot = match name {
+            Ok(name) => self.slot().named(&name, self.client.connection()),
+            Err(BadName::KeyTooLong(_)) => self.slot().refusing(pool::Refusal::InvalidKey),
+            Err(_) => self.slot().refusing(pool::Refusal::UnknownClass),
         };
-        Self { state, ..self }
+        Self { slot: Arc::new(PerProcess::new(slot)), ..self }
     }
 }
 
 impl fmt::Debug for Bulkhead {
     /// The key is left out, since it may be a secret.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (limit, class) = (&self.state.limit, self.state.class());
+        let (limit, class) = (&self.state().limit, self.state().class());
         f.debug_struct("Bulkhead").field("limit", limit).field("class", &class).finish_non_exhaustive()
     }
 }

@@ -41,16 +41,24 @@ impl Ending {
 }
 
 impl Call {
+    #[inline]
+    pub fn new(permit: Permit, span: Span, timeout: Option<Duration>) -> Self {
+        let ending = Ending::Cancelled;
+        Self { permit: Some(permit), span, ending, timeout, is_answered: false, runs_on: false }
+    }
+
     pub fn permit(&self) -> &Permit {
         self.permit.as_ref().expect("it is taken only when the call is dropped")
     }
 
     /// `time` is how long the vendor had been given.
     pub fn note_abort(&mut self, abort: Abort, time: Option<Duration>) -> Abort {
-        let timed_out = Mishap::TimedOut {
-            is_signal: time.is_some() && time == self.timeout,
-            is_abandoned: !self.runs_on,
-        };
+        self.note_abort_as(abort, time.is_some() && time == self.timeout)
+    }
+
+    /// A timeout is a signal of the vendor's load only if the vendor had all of its usual time.
+    pub fn note_abort_as(&mut self, abort: Abort, is_signal: bool) -> Abort {
+        let timed_out = Mishap::TimedOut { is_signal, is_abandoned: !self.runs_on };
         let (ending, mishap) = match abort {
             Abort::TimedOut => (Ending::TimedOut, timed_out),
             Abort::LeaseLost => (Ending::LeaseLost, Mishap::Failed),
@@ -113,7 +121,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.note_caller_gone();
-        if let Some(permit) = self.end() {
+        if let Some(permit) = self.end().filter(|permit| permit.state().process.is_current()) {
             permit.state().timers.clone().linger(permit);
         }
     }
@@ -261,21 +269,14 @@ impl Bulkhead {
     }
 
     pub(crate) async fn begin(&self) -> Result<Call, Refusal> {
-        let (limit, class) = (&*self.state.limit, self.state.class());
+        let (limit, class) = (&*self.state().limit, self.state().class());
         let span = tracing::info_span!("fleetcap.call", limit, class, outcome = Empty);
         let permit = self.acquire().instrument(span.clone()).await;
         let permit = permit.and_then(|permit| {
             if permit.is_lost() { Err(self.refuse(pool::Refusal::NoLease)) } else { Ok(permit) }
         });
         let permit = permit.inspect_err(|refusal| _ = span.record("outcome", refusal.reason.as_str()))?;
-        Ok(Call {
-            permit: Some(permit),
-            span,
-            ending: Ending::Cancelled,
-            timeout: self.timeout,
-            is_answered: false,
-            runs_on: false,
-        })
+        Ok(Call::new(permit, span, self.timeout))
     }
 
     /// Runs a call as far as its output. `use_up` does whatever is left of one that was abandoned.

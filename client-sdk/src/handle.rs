@@ -14,6 +14,7 @@ use fleetcap_agent::{
     clock::{Clock, SystemClock},
     pool::{Mishap, Pool},
 };
+use fleetcap_fork::Process;
 use fleetcap_proto::Moment;
 
 use crate::{metrics::ClassMetrics, timers::Timers};
@@ -22,7 +23,15 @@ const COPIES: usize = 16;
 
 thread_local! {
     /// The reference that this thread's last permit had. Passing it on to the next saves two atomic operations.
-    static LEFT_OVER: Cell<Option<Arc<HandleState>>> = const { Cell::new(None) };
+    static LEFT_OVER: LeftOver = const { LeftOver(Cell::new(None)) };
+}
+
+struct LeftOver(Cell<Option<Arc<HandleState>>>);
+
+impl Drop for LeftOver {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(let_go);
+    }
 }
 
 /// Aligned so that each copy's reference count has a cache line to itself.
@@ -31,6 +40,8 @@ thread_local! {
 pub struct HandleState {
     /// The same in each copy of a [`SharedState`], and in no other state.
     pub family: u64,
+    /// A forked child must leave the rest alone.
+    pub process: Process,
     pub limit: Arc<str>,
     pub source: Source,
     pub metrics: Arc<ClassMetrics>,
@@ -88,14 +99,15 @@ impl SharedState {
     /// A reference for a permit to hold, and to [`pass_on`] when it is dropped.
     #[inline(always)]
     pub fn for_permit(&self) -> Arc<HandleState> {
-        match LEFT_OVER.try_with(Cell::take).unwrap_or(None) {
+        match LEFT_OVER.try_with(|left_over| left_over.0.take()).unwrap_or(None) {
             Some(state) if state.family == self.family => state,
             other => self.for_this_thread(other),
         }
     }
 
     #[inline(never)]
-    fn for_this_thread(&self, _of_another_handle: Option<Arc<HandleState>>) -> Arc<HandleState> {
+    fn for_this_thread(&self, of_another_handle: Option<Arc<HandleState>>) -> Arc<HandleState> {
+        of_another_handle.into_iter().for_each(let_go);
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static COPY: usize = THREADS.fetch_add(1, Relaxed));
         // A thread that is being torn down has none.
@@ -110,7 +122,14 @@ fn new_family() -> u64 {
 
 #[inline(never)]
 pub fn pass_on(state: Arc<HandleState>) {
-    let _ = LEFT_OVER.try_with(|left_over| left_over.replace(Some(state)));
+    let _ = LEFT_OVER.try_with(|left_over| left_over.0.replace(Some(state)).map(let_go));
+}
+
+/// Dropping a parent's pool would take one of the parent's locks.
+fn let_go(state: Arc<HandleState>) {
+    if !state.process.is_current() {
+        std::mem::forget(state);
+    }
 }
 
 impl Deref for SharedState {

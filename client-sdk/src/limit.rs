@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use fleetcap_agent::{
     admission::Source,
+    lock::Mutex,
     pool::{LeaseStatus, PoolGroup},
 };
 use fleetcap_proto::{SlotName, bounds::MAX_CLASS_NAMES};
-use parking_lot::Mutex;
 
 use crate::{
     handle::{HandleState, SharedState},

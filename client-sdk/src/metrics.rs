@@ -7,9 +7,9 @@ use std::{
 
 use fleetcap_agent::{
     clock::{Clock, SystemClock},
+    lock::Mutex,
     pool::{LeaseStatus, Mishap, PoolGroup, Totals},
 };
-use parking_lot::Mutex;
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
     core::{Collector, MetricVec, MetricVecBuilder},
@@ -23,7 +23,10 @@ const HOLD_BUCKETS: &[f64] =
     &[0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
 
 pub struct Metrics {
-    /// Locked while a scrape copies the pools' numbers in.
+    /// Held from a scrape's first reading, so that no counter is set from an older one.
+    scrape: Mutex<()>,
+    /// Held for any use of a series by its labels. Their own locks are parking_lot's, and a wait for one of those is not
+    /// safe across a fork.
     registry: Mutex<Registry>,
     permits: GaugeVec,
     in_flight: GaugeVec,
@@ -98,7 +101,11 @@ impl ClassMetrics {
 }
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
+    pub fn new() -> Self {
+        Self::register().expect("the names are valid, and differ")
+    }
+
+    fn register() -> prometheus::Result<Self> {
         let registry = Registry::new();
         let gauge = |name, help| register(&registry, GaugeVec::new(Opts::new(name, help), LABELS));
         let counter = |name, help, more: &[&str]| {
@@ -141,11 +148,13 @@ impl Metrics {
             long_holds: counter("fleetcap_long_holds_total", "Permits held suspiciously long.", &[])?,
             wait: histogram("fleetcap_wait_seconds", "Time waited for a permit, sampled.", WAIT_BUCKETS)?,
             hold: histogram("fleetcap_hold_seconds", "Time a permit was held, sampled.", HOLD_BUCKETS)?,
+            scrape: Mutex::default(),
             registry: Mutex::new(registry),
         })
     }
 
     pub fn for_class(&self, limit: &str, class: &str) -> Arc<ClassMetrics> {
+        let _registry = self.registry.lock();
         Arc::new(ClassMetrics {
             rejected: Reason::ALL
                 .map(|reason| self.rejected.with_label_values(&[limit, class, reason.as_str()])),
@@ -163,7 +172,7 @@ impl Metrics {
 
     /// Removes every series of a limit.
     pub fn forget(&self, limit: &str) {
-        let _scrapes_wait = self.registry.lock();
+        let _locks = (self.scrape.lock(), self.registry.lock());
         let Self { permits, in_flight, queued, oldest_wait, local_cap, outage_cap, unleased_calls, .. } =
             self;
         [permits, in_flight, queued, oldest_wait, local_cap, outage_cap, unleased_calls, &self.lease_state]
@@ -175,8 +184,9 @@ impl Metrics {
         [&self.wait, &self.hold].into_iter().for_each(|histograms| remove_series(histograms, limit));
     }
 
-    /// The readings are taken under the lock, so that no counter is set from an older one.
     pub fn encode<'a>(&self, readings: impl Iterator<Item = LimitReading<'a>>) -> String {
+        let _scrape = self.scrape.lock();
+        let readings: Vec<_> = readings.collect();
         let registry = self.registry.lock();
         for LimitReading { name, local_cap, lease, by_class } in readings {
             if let Some(cap) = local_cap {

@@ -13,7 +13,7 @@ use std::{
 use fleetcap_agent::{
     admission::{self, Tickets},
     clock::{Clock, SystemClock},
-    pool::Mishap,
+    pool::{Mishap, Receipt},
 };
 
 use crate::{
@@ -39,8 +39,8 @@ pub struct Permit {
     outcomes: AtomicUsize,
 }
 
-/// Tells when a permit is lost, without holding it.
-pub(crate) struct LossWatch(Arc<HandleState>, admission::LossWatch);
+/// Tells when a permit is lost, without holding it. It is empty for one that was inherited.
+pub(crate) struct LossWatch(Option<(Arc<HandleState>, admission::LossWatch)>);
 
 impl Permit {
     #[inline]
@@ -56,13 +56,18 @@ impl Permit {
         self.held.as_ref().expect("it has not been dropped")
     }
 
+    /// `None` in a forked child, where the permit is still the parent's.
+    fn own(&self) -> Option<&(Arc<HandleState>, Tickets)> {
+        Some(self.held()).filter(|(state, _)| state.process.is_current())
+    }
+
     pub(crate) fn watch_loss(&self) -> LossWatch {
-        LossWatch(self.state().clone(), self.held().1.watch_loss())
+        LossWatch(self.own().map(|(state, tickets)| (state.clone(), tickets.watch_loss())))
     }
 
     /// `None` unless it has spent a rate's permits.
     pub(crate) fn send_notice(&self) -> Option<SendNotice> {
-        let (state, tickets) = self.held();
+        let (state, tickets) = self.own()?;
         tickets.spent(&state.source).map(SendNotice)
     }
 
@@ -87,11 +92,16 @@ impl Permit {
     /// A lower cost frees the difference for other calls. On a rate, do that only if the vendor refunds it too. A higher
     /// cost is taken from a rate ahead of this pod's later calls, as far as it has room within a window.
     pub fn settle(&self, actual: u32) {
-        self.held().1.settle(SystemClock.now(), actual);
+        self.own().inspect(|(_, tickets)| tickets.settle(SystemClock.now(), actual));
+    }
+
+    #[inline]
+    pub(crate) fn take_receipt(&self) -> Option<Receipt> {
+        self.own()?.1.take_receipt()
     }
 
     pub(crate) fn record_mishap(&self, mishap: Option<Mishap>) {
-        let (state, tickets) = self.held();
+        let Some((state, tickets)) = self.own() else { return };
         if let (0, Some(mishap)) = (self.outcomes.fetch_add(1, Relaxed), mishap) {
             state.metrics.count(mishap);
             tickets.record(&state.source, SystemClock.now(), mishap);
@@ -100,8 +110,7 @@ impl Permit {
 
     /// Whether the call must end now, because its permit is about to go to another pod.
     pub fn is_lost(&self) -> bool {
-        let (state, tickets) = self.held();
-        tickets.is_lost(&state.source, &SystemClock)
+        self.own().is_none_or(|(state, tickets)| tickets.is_lost(&state.source, &SystemClock))
     }
 
     /// Completes when the permit [is lost](Self::is_lost). Cancelling it has no effect.
@@ -123,7 +132,9 @@ impl Permit {
     /// # }
     /// ```
     pub async fn wanted(&self) {
-        self.state().source.until_wanted().await;
+        if let Some((state, _)) = self.own() {
+            state.source.until_wanted().await;
+        }
     }
 
     /// How long until a call that needs `notice` to stop should be warned, unless the lease is renewed first.
@@ -137,7 +148,9 @@ impl Permit {
 
 impl LossWatch {
     pub async fn lost(&self) {
-        self.1.until_lost(&self.0.source, &SystemClock).await;
+        if let Some((state, watch)) = &self.0 {
+            watch.until_lost(&state.source, &SystemClock).await;
+        }
     }
 }
 
@@ -146,6 +159,9 @@ impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
         if let Some((state, tickets)) = self.held.take() {
+            if !state.process.is_current() {
+                return std::mem::forget((state, tickets));
+            }
             if let Some(length) = state.source.release(tickets, &SystemClock) {
                 note_length(&state, length);
             }

@@ -5,7 +5,7 @@ use fleetcap_agent::{
     pool::{LocalCap, Refusal},
 };
 
-use crate::{Bulkhead, Client, Reason};
+use crate::{Bulkhead, Client, ConfigError, Reason};
 
 /// A limit that a test controls. Its bulkheads are real ones: only the control plane is missing.
 ///
@@ -33,10 +33,15 @@ impl FakeLimit {
     ///
     /// If no real limit could have that name or that cap.
     pub fn new(name: &str, max_concurrent: u32) -> Self {
+        Self::checked(name, max_concurrent).expect("a fake limit must be a valid one")
+    }
+
+    /// Internal to fleetcap.
+    #[doc(hidden)]
+    pub fn checked(name: &str, max_concurrent: u32) -> Result<Self, ConfigError> {
         let builder = Client::builder().name("fake").cancel_linger(std::time::Duration::ZERO);
-        let client =
-            builder.local_cap(name, max_concurrent).build_local().expect("a fake limit must be a valid one");
-        Self { bulkhead: client.bulkhead(name), client }
+        let client = builder.local_cap(name, max_concurrent).build_local()?;
+        Ok(Self { bulkhead: client.bulkhead(name), client })
     }
 
     /// A client that has this limit and no other.
@@ -76,7 +81,7 @@ impl FakeLimit {
     }
 
     fn cap(&self) -> &LocalCap {
-        let Source::Local(cap) = &self.bulkhead.state.source else {
+        let Source::Local(cap) = &self.bulkhead.state().source else {
             unreachable!("its client is a local one")
         };
         cap

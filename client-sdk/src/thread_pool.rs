@@ -1,7 +1,7 @@
 //! The kind of bulkhead that runs blocking closures on threads of its own.
 
 use std::{
-    fmt,
+    fmt, io,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{Arc, mpsc},
 };
@@ -9,9 +9,10 @@ use std::{
 use fleetcap_agent::{
     admission::{Source, Tickets},
     clock::{Clock, SystemClock},
-    pool::LocalCap,
+    lock::Mutex,
+    pool::{LocalCap, Refusal},
 };
-use parking_lot::Mutex;
+use fleetcap_fork::PerProcess;
 use tokio::sync::oneshot;
 
 use crate::{Abort, Bulkhead, ConfigError, Outcome, Permit, RunError, builder::error};
@@ -35,9 +36,36 @@ type Job = Box<dyn FnOnce() + Send>;
 #[derive(Clone)]
 pub struct ThreadPool {
     bulkhead: Bulkhead,
+    threads: Arc<PerProcess<Threads>>,
+}
+
+struct Threads {
+    count: u32,
     /// One permit for each thread, so a job never waits in the channel.
-    threads: Source,
+    free: Source,
     jobs: mpsc::Sender<Job>,
+}
+
+impl Threads {
+    fn start(count: u32) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..count {
+            let queue = queue.clone();
+            let next = move || queue.lock().recv().ok();
+            let thread = std::thread::Builder::new().name("fleetcap-pool".into());
+            thread.spawn(|| std::iter::from_fn(next).for_each(|job| job()))?;
+        }
+        Ok(Self { count, free: Source::Local(Arc::new(LocalCap::new(count))), jobs })
+    }
+
+    /// For a forked child, which has none of these.
+    fn start_again(&self) -> Self {
+        Self::start(self.count).unwrap_or_else(|problem| {
+            tracing::error!(%problem, "cannot start a pool's threads after a fork; its calls are refused");
+            Self { count: self.count, free: Source::Invalid(Refusal::ShuttingDown), jobs: mpsc::channel().0 }
+        })
+    }
 }
 
 /// Free again when it is dropped.
@@ -59,21 +87,8 @@ impl Bulkhead {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(error("threads", format!("{threads} is not allowed; use 1 to {MAX_THREADS}")));
         }
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let queue = Arc::new(Mutex::new(queue));
-        for _ in 0..threads {
-            let queue = queue.clone();
-            let next = move || queue.lock().recv().ok();
-            let thread = std::thread::Builder::new().name("fleetcap-pool".into());
-            thread
-                .spawn(|| std::iter::from_fn(next).for_each(|job| job()))
-                .map_err(|problem| error("threads", problem))?;
-        }
-        Ok(ThreadPool {
-            bulkhead: self.clone(),
-            threads: Source::Local(Arc::new(LocalCap::new(threads))),
-            jobs,
-        })
+        let threads = Threads::start(threads).map_err(|problem| error("threads", problem))?;
+        Ok(ThreadPool { bulkhead: self.clone(), threads: Arc::new(PerProcess::new(threads)) })
     }
 }
 
@@ -92,9 +107,10 @@ impl ThreadPool {
         work: impl FnOnce(&Permit) -> T + Send + 'static,
     ) -> Result<T, RunError> {
         let (bulkhead, began) = (&self.bulkhead, SystemClock.now());
+        let threads = self.threads.get(Threads::start_again);
         let thread = ReservedThread {
-            tickets: Some(bulkhead.admit(&self.threads).await?),
-            source: self.threads.clone(),
+            tickets: Some(bulkhead.admit(&threads.free).await?),
+            source: threads.free.clone(),
         };
         let max_wait = bulkhead.waits.max_wait.saturating_sub(SystemClock.now().since(began));
         let mut call = bulkhead.clone().with_max_wait(max_wait).begin().await?;
@@ -119,13 +135,13 @@ impl ThreadPool {
             drop(reply.send(output));
         };
         // The threads outlive every sender.
-        let _ = self.jobs.send(Box::new(job));
+        let _ = threads.jobs.send(Box::new(job));
 
         let abort = tokio::select! {
             biased;
             Ok(output) = &mut replied => return Ok(output.unwrap_or_else(|panic| resume_unwind(panic))),
             () = loss.lost() => Abort::LeaseLost,
-            () = bulkhead.state.timers.sleep_if(time) => Abort::TimedOut,
+            () = bulkhead.state().timers.sleep_if(time) => Abort::TimedOut,
         };
         let _ = give_up.send(abort);
         Err(abort.into())

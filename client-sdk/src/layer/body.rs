@@ -11,9 +11,9 @@ use std::{
 };
 
 use bytes::Bytes;
+use fleetcap_agent::lock::Mutex;
 use http::HeaderName;
 use http_body::{Body, Frame, SizeHint};
-use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::AbortHandle};
 use tower::BoxError;
 
@@ -93,7 +93,7 @@ impl<B: Body + Send + 'static> HttpBody<B> {
     }
 
     pub(super) fn refusal(bytes: Bytes, unread: Option<Unread>) -> Self {
-        Self(Kind::Fixed { bytes, _unread: unread.map(Into::into) })
+        Self(Kind::Fixed { bytes, _unread: unread.map(Mutex::new) })
     }
 
     pub(super) fn supervised(
@@ -115,7 +115,7 @@ impl<B: Body + Send + 'static> HttpBody<B> {
             awaits_vendor: false,
             reader: None,
         }));
-        let runtime = Handle::try_current().unwrap_or_else(|_| bulkhead.state.timers.runtime.clone());
+        let runtime = Handle::try_current().unwrap_or_else(|_| bulkhead.state().timers.runtime.clone());
         let watchdog = runtime.spawn(watch(shared.clone(), loss, bulkhead)).abort_handle();
         Self(Kind::Supervised { shared, watchdog, grpc })
     }
@@ -132,7 +132,7 @@ async fn watch<B: Body + Send + 'static>(shared: Arc<Mutex<Shared<B>>>, loss: Lo
         }
         tokio::select! {
             () = loss.lost() => break (Abort::LeaseLost, None),
-            () = bulkhead.state.timers.sleep_if(time) => {}
+            () = bulkhead.state().timers.sleep_if(time) => {}
         }
     };
     let mut shared = shared.lock();

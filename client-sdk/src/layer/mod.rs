@@ -4,10 +4,10 @@
 //! service must be `Clone`; put tower's `Buffer` around one that is not.
 
 mod body;
-mod costs;
+pub(crate) mod costs;
 mod generic;
 mod http;
-mod replies;
+pub(crate) mod replies;
 mod unread;
 
 pub use body::HttpBody;

@@ -57,7 +57,7 @@ impl Drop for Unread {
         let Some(((body, bulkhead), runtime)) = self.0.take().zip(Handle::try_current().ok()) else { return };
         runtime.spawn(async move {
             // The client's own, since the application's runtime may have no timers.
-            let timers = bulkhead.state.timers.runtime.clone();
+            let timers = bulkhead.state().timers.runtime.clone();
             match body.downcast::<axum_core::body::Body>().map_err(|other| other.downcast::<Incoming>()) {
                 Ok(body) => discard(*body, timers).await,
                 Err(Ok(body)) => discard(*body, timers).await,

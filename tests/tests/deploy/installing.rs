@@ -61,6 +61,7 @@ async fn the_binary_installed_from_the_packages_runs_the_demo() {
         "fleetcap",
         "fleetcap-agent",
         "fleetcap-control-plane",
+        "fleetcap-fork",
         "fleetcap-proto",
         "fleetcap-transport",
         "fleetcap-sdk",
