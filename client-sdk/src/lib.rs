@@ -21,6 +21,8 @@
 #![warn(missing_docs)]
 
 mod acquire;
+#[doc(hidden)]
+pub mod binding;
 mod builder;
 mod bulkhead;
 mod call;

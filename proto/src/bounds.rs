@@ -43,3 +43,6 @@ pub const MAX_PAUSED_KEYS: usize = 1_000;
 pub const MAX_SIGNALS: usize = 64;
 /// What an agent may send. Each lease or slot that a message names counts as one.
 pub const MAX_REQUESTS_PER_SECOND: u32 = 50_000;
+/// The bounds of a queue that is given only the other one.
+pub const DEFAULT_QUEUE_LIMIT: u32 = 100;
+pub const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(1);

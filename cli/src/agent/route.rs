@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use fleetcap_proto::LimitName;
+use fleetcap_proto::{
+    LimitName,
+    bounds::{DEFAULT_MAX_WAIT, DEFAULT_QUEUE_LIMIT},
+};
 use fleetcap_sidecar::{HttpVersion, Route, Target, Upstream};
 use fleetcap_transport::tls::Identity;
 use http::{HeaderName, StatusCode, Uri, uri::Scheme};
@@ -20,9 +23,6 @@ use crate::{
 
 const DEFAULT_LISTEN: ([u8; 4], u16) = ([127, 0, 0, 1], 7402);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a queue of which only the other bound is given.
-const DEFAULT_QUEUE_LIMIT: u32 = 100;
-const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args, serde::Deserialize)]
 #[group(id = "route")]
