@@ -2,6 +2,7 @@
 
 pub mod browser;
 pub mod chaos;
+pub mod forks;
 pub mod incidents;
 pub mod moody;
 pub mod pki;
@@ -10,6 +11,7 @@ mod processes;
 pub mod proxy;
 pub mod rates;
 pub mod raw;
+pub mod scripted;
 pub mod secured;
 pub mod servers;
 pub mod sidecar;

@@ -14,7 +14,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::Caller;
+use super::{Caller, forks, scripted};
 
 pub const SUBCOMMAND: &str = "test-pod";
 
@@ -39,13 +39,16 @@ pub struct Args {
 
 type Outcomes = Arc<Mutex<BTreeMap<&'static str, u64>>>;
 
-/// Is a pod if the arguments say so, and otherwise `fleetcap`.
+/// Is one of the tests' pods if the arguments say so, and otherwise `fleetcap`.
 pub fn main_or_fleetcap() -> ExitCode {
-    if std::env::args_os().nth(1).is_none_or(|first| first != SUBCOMMAND) {
-        return fleetcap::main();
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let arguments = || std::env::args().skip(1);
+    match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+        Some(SUBCOMMAND) => runtime().block_on(run(Args::parse_from(arguments()))),
+        Some(scripted::SUBCOMMAND) => runtime().block_on(scripted::run(&arguments().next_back().unwrap())),
+        Some(forks::SUBCOMMAND) => forks::run(forks::Args::parse_from(arguments())),
+        _ => return fleetcap::main(),
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(run(Args::parse_from(std::env::args().skip(1))));
     ExitCode::SUCCESS
 }
 
