@@ -144,11 +144,11 @@ public sealed class FleetcapLease : RateLimitLease
             var token = Dispatcher.NewToken();
             if (Native.WaitForLoss(held.Handle, Dispatcher.Queue, token, out var task) == Status.Pending)
             {
-                held.Loss = new(task, token, (_, _) => lost.CancelAsync());
+                held.Loss = new(task, token, (_, _) => Canceller.Cancel(lost));
             }
             else
             {
-                _ = lost.CancelAsync();
+                Canceller.Cancel(lost);
             }
             return lost;
         }

@@ -39,8 +39,10 @@ public sealed class FleetcapLimiter : RateLimiter
         }
     }
 
-    /// <summary>ASP.NET Core attempts before it acquires, and each miss would be counted as a refused call.</summary>
-    internal bool SkipsAttempts { get; init; }
+    /// <summary>ASP.NET Core attempts before it acquires, and a real miss would be counted as a refused call.</summary>
+    internal bool MissesQuietly { get; init; }
+
+    private bool HasIdlePermit => _bulkhead.Number("idle_permits") > 0;
 
     /// <summary>The permits and the queue are this pod's, for the limiter's class and key.</summary>
     public override RateLimiterStatistics GetStatistics() => new()
@@ -104,13 +106,11 @@ public sealed class FleetcapLimiter : RateLimiter
         static async ValueTask<RateLimitLease> Widened(ValueTask<FleetcapLease> acquiring) => await acquiring.ConfigureAwait(false);
     }
 
-    internal FleetcapLease Probe() => _bulkhead.Number("idle_permits") > 0 ? new() : Miss();
-
-    internal FleetcapLease Miss() => new(new FleetcapRefusal(_limit, "full", "this pod has no permit free"));
+    internal FleetcapLease Probe() => HasIdlePermit ? new() : Miss();
 
     /// <summary>Takes a permit that this pod already has. A miss asks for one, so that a later attempt may succeed.</summary>
     protected override RateLimitLease AttemptAcquireCore(int permitCount) =>
-        permitCount == 0 ? Probe() : SkipsAttempts ? Miss() : Attempt(null, permitCount);
+        permitCount == 0 ? Probe() : MissesQuietly && !HasIdlePermit ? Miss() : Attempt(null, permitCount);
 
     /// <inheritdoc cref="AcquireLeaseAsync" path="/summary"/>
     protected override ValueTask<RateLimitLease> AcquireAsyncCore(int permitCount, CancellationToken cancellationToken) =>
@@ -124,7 +124,7 @@ public sealed class FleetcapLimiter : RateLimiter
         base.Dispose(disposing);
     }
 
-    private static byte[]? TextOf(string? key) => key is null ? null : Encoding.UTF8.GetBytes(Pairs.Whole("The key", key) + '\0');
+    private static byte[]? TextOf(string? key) => key is null ? null : Encoding.UTF8.GetBytes(Pairs.Key(key) + '\0');
 
     /// <summary>0 leaves the bulkhead's own cost of 1, and so saves copying it.</summary>
     private static uint NativeCost(int cost)
@@ -132,6 +132,8 @@ public sealed class FleetcapLimiter : RateLimiter
         ArgumentOutOfRangeException.ThrowIfNegative(cost);
         return cost == 1 ? 0 : (uint)cost;
     }
+
+    private FleetcapLease Miss() => new(new FleetcapRefusal(_limit, "full", "this pod has no permit free"));
 
     private async ValueTask<FleetcapLease> WaitAsync(ulong task, ulong token, CancellationToken caller)
     {

@@ -21,5 +21,5 @@ public class FleetcapLimiterOptions
     public TimeSpan? BorrowWait { get; set; }
 
     internal Pairs ToPairs(string? key) =>
-        new(("class", Class), ("key", key ?? Key), ("queue_limit", QueueLimit), ("max_wait", MaxWait), ("borrow_wait", BorrowWait));
+        new(("class", Class), ("key", Pairs.Key(key ?? Key)), ("queue_limit", QueueLimit), ("max_wait", MaxWait), ("borrow_wait", BorrowWait));
 }

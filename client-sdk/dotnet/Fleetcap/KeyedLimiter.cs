@@ -1,5 +1,4 @@
 using System.Threading.RateLimiting;
-using Microsoft.AspNetCore.Http;
 
 namespace Fleetcap;
 
@@ -21,9 +20,8 @@ internal sealed class KeyedLimiter<TResource>(FleetcapLimiter limiter, Func<TRes
         };
     }
 
-    /// <summary>See <see cref="FleetcapLimiter.SkipsAttempts"/> for why a request's attempt always misses.</summary>
     protected override RateLimitLease AttemptAcquireCore(TResource resource, int permitCount) =>
-        permitCount == 0 ? Probe(resource) : resource is HttpContext ? limiter.Miss() : limiter.Attempt(keyOf(resource), permitCount);
+        permitCount == 0 ? Probe(resource) : limiter.Attempt(keyOf(resource), permitCount);
 
     protected override ValueTask<RateLimitLease> AcquireAsyncCore(TResource resource, int permitCount, CancellationToken cancellationToken) =>
         permitCount == 0 ? new(Probe(resource)) : limiter.AcquireAsync(keyOf(resource), permitCount, cancellationToken);

@@ -39,6 +39,10 @@ public static class HandlerTests
         Equal(client.Metric("in_flight"), 0);
         await http.SendAsync(new(HttpMethod.Head, "ms/0"));
         Equal((client.Metric("in_flight"), vendor.Calls), (0, 2));
+
+        var partlyRead = await http.GetAsync("ms/0", Head);
+        await (await partlyRead.Content.ReadAsStreamAsync()).ReadExactlyAsync(new byte[2]);
+        await Throws<InvalidOperationException>(partlyRead.Content.ReadAsStringAsync, "read already");
     }
 
     public static async Task AResponseThatIsNeverReadIsHungUpAndGivesOnePermitBack()
@@ -46,7 +50,11 @@ public static class HandlerTests
         await using var vendor = await Vendor.StartAsync();
         using var client = Local(2);
         using var http = Http(client, vendor);
-        (await http.GetAsync("stream", Head)).Dispose();
+        using (await http.GetAsync("stream?more=3000000", Head))
+        {
+            // Megabytes are then there to be read at once.
+            await Task.Delay(300);
+        }
         await Forget(http);
         await Eventually(() => Collect() && (client.Metric("in_flight"), vendor.InFlight) == (0, 0));
         Equal((client.Metric("calls_total"), client.Metric("outcomes_total", "\"ok\"")), (2, 2));
@@ -63,7 +71,10 @@ public static class HandlerTests
         using var http = Http(client, vendor, new() { MaxWait = Patience });
         var (awaitsHead, reading, idle) = (http.GetAsync("held"), http.GetAsync("stream"), await http.GetAsync("stream", Head));
         await Eventually(() => vendor.InFlight == 3);
+        var onPool = new TaskCompletionSource<bool>();
+        idle.GetFleetcapLease()!.Lost.Register(() => onPool.SetResult(Thread.CurrentThread.IsThreadPoolThread));
         node.Kill();
+        Equal(await onPool.Task, false);
         await Eventually(() => (client.Metric("in_flight"), vendor.InFlight) == (0, 0));
         foreach (var call in new Task[] { awaitsHead, reading, idle.Content.ReadAsStringAsync() })
         {

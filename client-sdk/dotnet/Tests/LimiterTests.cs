@@ -124,7 +124,7 @@ public static class LimiterTests
         await Throws<ArgumentException>(() => Make(() => new FleetcapClient("nowhere")), "use HOST:PORT");
         await Throws<ArgumentException>(() => Make(() => client.CreateLimiter("vendor", new() { QueueLimit = -1 })), "queue_limit");
         await Throws<ArgumentException>(() => Make(() => client.CreateLimiter("vendor", new() { MaxWait = -Patience })), "max_wait");
-        await Throws<ArgumentException>(() => Make(() => client.CreateLimiter("vendor").AcquireLeaseAsync("a\0b")), "NUL");
+        await Throws<ArgumentException>(() => Make(() => client.CreateLimiter("ven\0dor")), "NUL");
         await Throws<ArgumentException>(() => Make(() => new FleetcapHandler(client, "vendor", new() { SettleHeader = "a b" })), "header");
     }
 }

@@ -47,11 +47,11 @@ public sealed class Vendor : IAsyncDisposable
         {
             await (kind == "held" ? opened : Task.Delay(ms));
             context.Response.StatusCode = int.Parse(context.Request.Query["status"].FirstOrDefault() ?? "200");
-            foreach (var (name, value) in context.Request.Query)
+            foreach (var (name, value) in context.Request.Query.Where(pair => pair.Key != "tenant"))
             {
                 context.Response.Headers[name] = value;
             }
-            await context.Response.WriteAsync("first ");
+            await context.Response.WriteAsync("first " + new string('x', int.Parse(context.Request.Query["more"].FirstOrDefault() ?? "0")));
             await (kind == "stream" ? opened : Task.CompletedTask);
         }
         finally

@@ -16,7 +16,7 @@ internal sealed class EndpointPolicy(string limit, FleetcapLimiterOptions option
         var client = httpContext.RequestServices.GetRequiredService<FleetcapClient>();
         return RateLimitPartition.Get(
             keyOf?.Invoke(httpContext) ?? options.Key ?? "",
-            key => new FleetcapLimiter(client.NewBulkhead(limit, options, key), limit) { SkipsAttempts = true });
+            key => new FleetcapLimiter(client.NewBulkhead(limit, options, key), limit) { MissesQuietly = true });
     }
 
     private static async ValueTask AnswerAsync(OnRejectedContext context, CancellationToken cancellationToken)

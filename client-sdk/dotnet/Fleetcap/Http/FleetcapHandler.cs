@@ -61,6 +61,12 @@ public sealed class FleetcapHandler : DelegatingHandler
         return response;
     }
 
+    /// <summary>Nobody need read a body that is empty. After a 101, the connection itself is the body.</summary>
+    private static bool IsOver(HttpRequestMessage request, HttpResponseMessage response) =>
+        request.Method == HttpMethod.Head
+        || response is { StatusCode: HttpStatusCode.NoContent or HttpStatusCode.NotModified }
+            or { StatusCode: not HttpStatusCode.SwitchingProtocols, Content.Headers.ContentLength: 0 };
+
     /// <summary>A copy, since an open connection keeps its own response from being collected.</summary>
     private static HttpResponseMessage Holding(HttpResponseMessage inner, ResponseBody body)
     {
@@ -102,8 +108,7 @@ public sealed class FleetcapHandler : DelegatingHandler
             response = await send(request, either.Token).ConfigureAwait(false);
             response.RequestMessage ??= request;
             ReadHead(response, lease);
-            // HttpClient does not read a body that cannot exist.
-            if (request.Method == HttpMethod.Head || response.StatusCode is HttpStatusCode.NoContent or HttpStatusCode.NotModified)
+            if (IsOver(request, response))
             {
                 lease.End(Ending.Completed);
                 return response;

@@ -6,8 +6,11 @@ namespace Fleetcap;
 [System.Diagnostics.CodeAnalysis.SuppressMessage("Design", "CA1001", Justification = "Its token source has no timer to free.")]
 internal sealed class ResponseBody
 {
-    /// <summary>Past this, a vendor that sends as fast as it is read is left to the inner handler, which soon hangs up.</summary>
-    private const int MaxDiscarded = 1 << 20;
+    /// <summary>Past this, a vendor that sends as fast as it is read is left to the inner handler.</summary>
+    private const int MaxDiscarded = 16 << 20;
+
+    /// <summary>How long SocketsHttpHandler reads a disposed response by default, to use its connection again.</summary>
+    private static readonly TimeSpan _drainTime = TimeSpan.FromSeconds(2);
 
     private readonly HttpResponseMessage _response;
     private readonly FleetcapLease _lease;
@@ -64,6 +67,11 @@ internal sealed class ResponseBody
         try
         {
             _isWhole = _isWhole || await ReadToEndOrHangUpAsync().ConfigureAwait(false);
+            if (!_isWhole)
+            {
+                _response.Dispose();
+                await Task.Delay(_drainTime).ConfigureAwait(false);
+            }
         }
         catch (Exception)
         {
@@ -77,14 +85,11 @@ internal sealed class ResponseBody
         }
     }
 
-    /// <summary>
-    /// Disposing alone would not end the call: SocketsHttpHandler reads on for two seconds, to use the connection again.
-    /// It does hang up when a read is cancelled.
-    /// </summary>
+    /// <summary>Disposing would not end the call at once, but cancelling a read does, and throws. False if it gave up.</summary>
     private async ValueTask<bool> ReadToEndOrHangUpAsync()
     {
         using var hangUp = new CancellationTokenSource();
-        var (buffer, discarded) = (new byte[4096], 0);
+        var (buffer, discarded) = (new byte[16 << 10], 0);
         while (discarded < MaxDiscarded)
         {
             var reading = Stream.ReadAsync(buffer, hangUp.Token);

@@ -2,7 +2,7 @@ using System.Collections.Concurrent;
 
 namespace Fleetcap.Interop;
 
-/// <summary>The package's one thread. Native threads never call .NET, so this fetches their news.</summary>
+/// <summary>The package's one lasting thread. Native threads never call .NET, so this fetches their news.</summary>
 internal static class Dispatcher
 {
     private const ulong LogToken = 0;
@@ -21,7 +21,8 @@ internal static class Dispatcher
         AppDomain.CurrentDomain.ProcessExit += (_, _) =>
         {
             Native.Exit();
-            Logs.Write();
+            // A logger that blocks must not hold up the exit.
+            Task.Run(Logs.Write).Wait(TimeSpan.FromSeconds(1));
         };
         new Thread(Run) { Name = "fleetcap", IsBackground = true }.UnsafeStart();
     }

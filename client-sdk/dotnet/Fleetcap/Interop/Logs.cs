@@ -1,3 +1,4 @@
+using System.Collections.Immutable;
 using Microsoft.Extensions.Logging;
 
 namespace Fleetcap.Interop;
@@ -5,27 +6,16 @@ namespace Fleetcap.Interop;
 /// <summary>Passes the process's native log lines to the newest client that has a logger.</summary>
 internal static partial class Logs
 {
-    private static readonly List<ILogger> _loggers = [];
+    private static readonly Lock _writing = new();
+    private static ImmutableList<ILogger> _loggers = [];
 
-    public static void Add(ILogger logger)
-    {
-        lock (_loggers)
-        {
-            _loggers.Add(logger);
-        }
-    }
+    public static void Add(ILogger logger) => ImmutableInterlocked.Update(ref _loggers, all => all.Add(logger));
 
-    public static void Remove(ILogger logger)
-    {
-        lock (_loggers)
-        {
-            _loggers.Remove(logger);
-        }
-    }
+    public static void Remove(ILogger logger) => ImmutableInterlocked.Update(ref _loggers, all => all.Remove(logger));
 
     public static void Write()
     {
-        lock (_loggers)
+        lock (_writing)
         {
             while (Native.NextLog(out var handle) == Status.Ok && handle != 0)
             {

@@ -23,7 +23,10 @@ internal sealed unsafe class Pairs : IDisposable
 
     public nuint Count { get; private set; }
 
-    /// <summary>Native code would see only the part before a NUL, and two keys could become one.</summary>
+    /// <summary>A key may come from any caller, so a NUL is replaced, as a lone surrogate is.</summary>
+    public static string? Key(string? key) => key?.Replace('\0', '\uFFFD');
+
+    /// <summary>Native code would see only the part before a NUL.</summary>
     public static string Whole(string name, string text) =>
         text.Contains('\0') ? throw new ArgumentException($"{name} contains a NUL character.") : text;
 
