@@ -11,7 +11,7 @@ use std::{
 use fleetcap_agent::lock::Mutex;
 use fleetcap_fork::Global;
 
-use crate::connection::Connection;
+use crate::{Client, connection::Connection};
 
 /// For running calls to end, and for the leader to confirm that the leases have.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
@@ -44,6 +44,13 @@ pub fn exit() {
     if !has_exited() {
         drop(clients.link_ended.wait_timeout_while(state, EXIT_WAIT, |state| state.running_links > 0));
         clients.has_exited.store(true, Relaxed);
+    }
+}
+
+/// [`Client::shutdown`], except after an exit, when it would wait for permits that never come back.
+pub async fn shut_down(client: Client) {
+    if !has_exited() {
+        client.shutdown().await;
     }
 }
 

@@ -1,6 +1,9 @@
 //! Tells running calls that their permits are about to go to another pod.
 
-use std::{collections::BTreeSet, sync::atomic::Ordering::*};
+use std::{
+    collections::BTreeSet,
+    sync::{OnceLock, atomic::Ordering::*},
+};
 
 use fleetcap_proto::Moment;
 use tokio::sync::{Notify, futures::Notified};
@@ -9,6 +12,8 @@ use crate::{
     clock::Clock,
     sync::{AtomicU64, Mutex},
 };
+
+static ON_ANY: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
 pub struct LossSignal {
     generation: AtomicU64,
@@ -50,6 +55,11 @@ impl LossSignal {
         }
     }
 
+    /// For a host that would rather check all its calls after any loss in the process than watch each. Only the first counts.
+    pub fn on_any(tell: impl Fn() + Send + Sync + 'static) {
+        ON_ANY.get_or_init(|| Box::new(tell));
+    }
+
     /// `pool` is any number that tells the call's pool from the others.
     pub fn is_lost(&self, pool: usize, call: CallId, clock: &impl Clock) -> bool {
         self.has_lost(call.generation, clock) && !self.spares(pool, call)
@@ -77,6 +87,7 @@ impl LossSignal {
         self.generation.fetch_add(1, AcqRel);
         drop(spared);
         self.raised.notify_waiters();
+        ON_ANY.get().inspect(|tell| tell());
     }
 
     /// Says whether the time of the loss had come, and if so clears it.

@@ -47,7 +47,7 @@ pub unsafe extern "C" fn fleetcap_client_shutdown(
         borrow!(client: Client);
         let client = client.clone();
         waits::start(queue, token, out, async move {
-            client.shutdown().await;
+            binding::shut_down(client).await;
             Answer::Done
         })
     })

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, TypeVar, cast
 
 from . import _native, _threads, _waits
-from ._acquisition import Acquisition, check, permit_in
+from ._acquisition import Acquisition, Call, check, permit_in
 from ._native import Permit
 from ._settings import Time, as_text, seconds
 
@@ -59,11 +59,14 @@ class Bulkhead:
         `time_left` sets the call's deadline. An `async with` block is cancelled at that, at the bulkhead's timeout, and
         if the lease is lost, and then raises `Aborted`. A `with` block must check `Permit.is_lost` itself.
         """
-        timeout = inf if self._timeout is None else self._timeout
-        if key is None and cost is None and time_left is None:
-            return Acquisition(self._native, timeout)
-        native, deadline = self._for_call(key, cost, time_left)
-        return Acquisition(native, timeout, deadline)
+        if key is None and cost is None and time_left is None and self._timeout is None:
+            native, times = self._native, None
+        else:
+            native, deadline = self._for_call(key, cost, time_left)
+            times = (inf if self._timeout is None else self._timeout, deadline)
+        call = Call()
+        call.bulkhead, call.times = native, times
+        return call
 
     def acquire_blocking(
         self, *, key: str | None = None, cost: int | None = None, time_left: Time | None = None
@@ -74,8 +77,7 @@ class Bulkhead:
     def try_acquire(self, *, key: str | None = None, cost: int | None = None) -> Permit:
         """Takes a permit that this pod already has, or raises `Refused`. A miss asks for one, for a later try."""
         _threads.start()
-        native = self._native if key is None and cost is None else self._for_call(key, cost, None)[0]
-        return permit_in(native.try_acquire())
+        return permit_in(self._for_call(key, cost, None)[0].try_acquire())
 
     def wait_for_lease(self) -> None:
         """Waits up to 30 s for a valid lease, or raises `Refused`. Calling it is optional."""
@@ -86,27 +88,30 @@ class Bulkhead:
 
     def __call__(self, function: _Function) -> _Function:
         """As a decorator, runs each call under a permit. A coroutine has 60 s, unless the bulkhead has a timeout."""
-        if inspect.isasyncgenfunction(function):
-            raise TypeError(
-                "an async generator cannot be decorated; use `async with bulkhead.acquire()` around its loop"
-            )
-        timeout = _DECORATOR_TIMEOUT if self._timeout is None else self._timeout
+        inner = inspect.unwrap(function)
+        if inspect.isasyncgenfunction(inner) or (
+            inspect.isgeneratorfunction(inner) and not inspect.isgeneratorfunction(function)
+        ):
+            advice = "put `bulkhead.acquire()` around the code that uses it"
+            raise TypeError(f"an async generator or a wrapped generator would run with no permit; {advice}")
+        timed = self if self._timeout is not None else Bulkhead(self._native, _DECORATOR_TIMEOUT)
 
         async def run_coroutine(*args: Any, **kwargs: Any) -> Any:
-            async with Acquisition(self._native, timeout):
+            async with timed.acquire():
                 return await function(*args, **kwargs)
 
         def run_generator(*args: Any, **kwargs: Any) -> Any:
-            with Acquisition(self._native):
+            with self.acquire():
                 return (yield from function(*args, **kwargs))
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with Acquisition(self._native):
+            with self.acquire():
                 result = function(*args, **kwargs)
-            if inspect.iscoroutine(result):
-                result.close()
+            if inspect.isawaitable(result):
+                if inspect.iscoroutine(result):
+                    result.close()
                 raise TypeError(
-                    "the function returned a coroutine, which would run with no permit; make it `async def`"
+                    "the function returned an awaitable, which would run with no permit; make it `async def`"
                 )
             return result
 
@@ -122,6 +127,8 @@ class Bulkhead:
 
     def _for_call(self, key: str | None, cost: int | None, time_left: Time | None) -> tuple[_native.Bulkhead, float]:
         """With the deadline."""
+        if key is None and cost is None and time_left is None:
+            return self._native, inf
         if isinstance(time_left, timedelta):
             time_left = time_left.total_seconds()
         # A deadline that has passed is a refusal, and not a mistake.

@@ -27,6 +27,10 @@ class Gate(Generic[Request]):
             as_text({"pushback_statuses": statuses, "settle_header": settle_header})
         ).read
 
+    def __deepcopy__(self, _: object) -> "Gate[Request]":
+        """Nothing in it changes."""
+        return self
+
     def bulkhead_for(self, request: Request) -> Bulkhead:
         bulkhead = self._select(request, self._bulkhead) if self._select else self._bulkhead
         if not isinstance(bulkhead, Bulkhead):

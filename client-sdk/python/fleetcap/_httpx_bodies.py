@@ -9,7 +9,6 @@ from . import _endings, _threads
 from ._errors import Aborted
 from ._native import Permit
 from ._supervisor import Supervisor
-from ._waits import call_in
 
 # An event loop holds its tasks only weakly.
 _closing: set[asyncio.Task[None]] = set()
@@ -60,7 +59,7 @@ class AsyncBody:
     def __init__(self, library: Any, stream: Any, supervisor: Supervisor) -> None:
         self._library, self._stream, self._supervisor = library, stream, supervisor
         # Nothing that the supervisor holds may lead back here, or a body that is forgotten would never be collected.
-        self._close_soon = supervisor.on_idle_abort = functools.partial(_close_soon, stream, supervisor)
+        supervisor.on_idle_abort = functools.partial(_close_soon, stream, supervisor)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._stream)
@@ -71,12 +70,8 @@ class AsyncBody:
         await _close(self._stream, self._supervisor, _endings.CANCELLED)
 
     def __del__(self) -> None:
-        if not self._supervisor.on_idle_abort:
-            return
-        if self._supervisor.loop.is_closed():
-            self._supervisor.end(_endings.CANCELLED)
-        else:
-            call_in(self._supervisor.loop, self._close_soon)
+        if close_soon := self._supervisor.on_idle_abort:
+            self._supervisor.call_soon(close_soon)
 
     async def _read(self, chunks: AsyncIterator[bytes]) -> bytes | None:
         supervisor = self._supervisor

@@ -33,13 +33,14 @@ async def send_async(
     permit = await _http.admit(bulkhead)
     if isinstance(permit, _native.Refusal):
         return _response(library, *permit.reply())
-    supervisor = Supervisor(permit)
+    supervisor = Supervisor()
+    supervisor.watch(permit)
     supervisor.limit_time(inf if bulkhead._timeout is None else bulkhead._timeout, inf)
     try:
         response = await transport.handle_async_request(request)
     except BaseException as error:
         supervisor.end(_httpx_bodies.ending_of(library, error))
-        if supervisor.leave(error) and supervisor.abort is not None:
+        if supervisor.abort is not None and supervisor.leave(error):
             return _response(library, *_native.abort_reply(_endings.abort_reason(supervisor.abort)))
         raise
     supervisor.leave(None)

@@ -1,6 +1,5 @@
 """The package's two threads in each process. Native threads never call Python, so these fetch their news."""
 
-import itertools
 import logging
 import os
 import select
@@ -13,11 +12,10 @@ from . import _native
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 logger = logging.getLogger("fleetcap")
-new_token = itertools.count(1).__next__
 
 wakes = _native.Queue()
 listeners: dict[int, Callable[[], None]] = {}
-"""By token on `wakes`. They must not block, since a call that has lost its lease waits behind them."""
+"""By token on `wakes`, which for a wait is an object's id. They must not block, since a call that has lost its lease waits behind them."""
 
 _chores = _native.Queue()
 _chores.announce_logs(0)

@@ -1,12 +1,12 @@
 """Drives a native wait from a thread or from an asyncio task."""
 
 import asyncio
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import TypeAlias
 
 from . import _native, _threads
+from ._loops import call_in
 
 Start: TypeAlias = Callable[[_native.Queue, int], _native.Task]
 Answer: TypeAlias = _native.Permit | _native.Refusal | bool
@@ -15,7 +15,8 @@ Answer: TypeAlias = _native.Permit | _native.Refusal | bool
 def block_on(start: Start) -> Answer:
     """It sleeps on a lock, which frees the GIL and lets a signal through."""
     _threads.start()
-    token, news = _threads.new_token(), threading.Lock()
+    news = threading.Lock()
+    token = id(news)
     news.acquire()
 
     def wake() -> None:
@@ -36,23 +37,23 @@ def block_on(start: Start) -> Answer:
 
 async def wait_on(start: Start) -> Answer:
     _threads.start()
-    token, loop = _threads.new_token(), asyncio.get_running_loop()
+    loop = asyncio.get_running_loop()
     news = _News(loop)
+    token = id(news)
     task = start(_threads.wakes, token)
+
+    def give_up() -> None:
+        task.cancel()
+        _threads.listeners.pop(token, None)
+
     try:
-        _threads.listeners[token] = news.wake
+        # If the loop is closed with this task still in it, nobody would ever take the permit that came for it.
+        _threads.listeners[token] = lambda: call_in(loop, news.resume, if_closed=give_up)
         while (answer := task.poll()) is None:
             await news.next()
         return answer
     finally:
-        task.cancel()
-        _threads.listeners.pop(token, None)
-
-
-def call_in(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    """From any thread. It does nothing if the loop is closed."""
-    with contextlib.suppress(RuntimeError):
-        loop.call_soon_threadsafe(callback)
+        give_up()
 
 
 class _News:
@@ -68,9 +69,6 @@ class _News:
         self._future = self._loop.create_future()
         return self._future
 
-    def wake(self) -> None:
-        call_in(self._loop, self._resume)
-
-    def _resume(self) -> None:
+    def resume(self) -> None:
         if self._future and not self._future.done():
             self._future.set_result(None)

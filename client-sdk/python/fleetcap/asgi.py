@@ -39,13 +39,14 @@ class Middleware:
         self._gate = _http.Gate(bulkhead, select, pushback_statuses, settle_header)
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self._exempt_paths:
+        if scope["type"] != "http" or self._is_exempt(scope):
             return await self._app(scope, receive, send)
         bulkhead = self._gate.bulkhead_for(scope)
         permit = await _http.admit(bulkhead)
         if isinstance(permit, _native.Refusal):
             return await _reply(send, *permit.reply())
-        supervisor, has_begun = Supervisor(permit), False
+        supervisor, has_begun = Supervisor(), False
+        supervisor.watch(permit)
         supervisor.limit_time(inf if bulkhead._timeout is None else bulkhead._timeout, inf)
 
         async def send_and_note(message: _Message) -> None:
@@ -63,7 +64,7 @@ class Middleware:
             await self._app(scope, receive, send_and_note)
         except BaseException as error:
             supervisor.end(_endings.of_error(error))
-            if not supervisor.leave(error) or supervisor.abort is None:
+            if supervisor.abort is None or not supervisor.leave(error):
                 raise
             reason = _endings.abort_reason(supervisor.abort)
             if has_begun:
@@ -73,6 +74,12 @@ class Middleware:
         else:
             supervisor.end(_endings.COMPLETED)
             supervisor.leave(None)
+
+    def _is_exempt(self, scope: _Message) -> bool:
+        """Behind a proxy, a server may put its root path before the app's own."""
+        return not self._exempt_paths.isdisjoint(
+            [scope["path"], scope["path"].removeprefix(scope.get("root_path", ""))]
+        )
 
 
 async def _reply(send: _Send, status: int, headers: list[tuple[str, str]], body: bytes) -> None:

@@ -1,9 +1,9 @@
 """An adapter for `requests` that makes each request under a permit."""
 
 import io
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from http import HTTPStatus
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import requests
 import requests.adapters
@@ -15,12 +15,17 @@ from ._errors import Aborted
 
 __all__ = ["Adapter", "settle"]
 
+_Result = TypeVar("_Result")
+
 
 class Adapter(requests.adapters.HTTPAdapter):
     """Holds a permit until the response's body has been read or closed. A refusal becomes a response.
 
     `select` adjusts the bulkhead for each request. Other arguments are `HTTPAdapter`'s, except `max_retries`.
     """
+
+    # What a copy of the session gets.
+    __attrs__ = [*requests.adapters.HTTPAdapter.__attrs__, "_gate"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -66,42 +71,52 @@ class _Body(urllib3.HTTPResponse):
     """Nothing can interrupt a read, so it notices a lost lease between chunks."""
 
     fleetcap_permit: _native.Permit
-    _is_streaming = False
+    _is_reading = False
 
     def stream(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
-        permit, chunks = self.fleetcap_permit, super().stream(*args, **kwargs)
-        while (chunk := self._next_of(chunks)) is not None:
-            if permit.is_lost():
-                super().close()
-                permit._end(_endings.LEASE_LOST)
-                aborted = Aborted("lease_lost")
-                raise requests.ConnectionError(str(aborted)) from aborted
+        chunks = super().stream(*args, **kwargs)
+        while (chunk := self._supervised(next, chunks, None)) is not None:
             yield chunk
-        permit.release()
+
+    def read(self, *args: Any, **kwargs: Any) -> bytes:
+        return self._supervised(super().read, *args, **kwargs)
+
+    def read1(self, *args: Any, **kwargs: Any) -> bytes:
+        return self._supervised(super().read1, *args, **kwargs)
 
     def release_conn(self) -> None:
-        """urllib3 calls it at the end of the body, and also when a read fails."""
         super().release_conn()
-        if not self._is_streaming:
-            is_whole = self.isclosed() and not self.length_remaining
-            self.fleetcap_permit._end(_endings.COMPLETED if is_whole else _endings.CANCELLED)
+        self._note_left()
 
     def close(self) -> None:
         """Collecting the response calls it too."""
-        is_whole = self.isclosed()
         super().close()
-        if not self._is_streaming:
-            self.fleetcap_permit._end(_endings.COMPLETED if is_whole else _endings.CANCELLED)
+        self._note_left()
 
-    def _next_of(self, chunks: Generator[bytes, None, None]) -> bytes | None:
-        self._is_streaming = True
+    def _note_left(self) -> None:
+        """During a read, urllib3 does the same for a body that is whole as for one that has failed."""
+        if not self._is_reading:
+            self.fleetcap_permit._end(_endings.COMPLETED if self.length_remaining == 0 else _endings.CANCELLED)
+
+    def _supervised(self, read: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+        if self._is_reading:
+            return read(*args, **kwargs)
+        permit, self._is_reading = self.fleetcap_permit, True
         try:
-            return next(chunks, None)
+            result = read(*args, **kwargs)
         except BaseException as error:
-            self.fleetcap_permit._end(_ending_of(error))
+            permit._end(_ending_of(error))
             raise
         finally:
-            self._is_streaming = False
+            self._is_reading = False
+        if self.isclosed():
+            permit.release()
+        elif permit.is_lost():
+            super().close()
+            permit._end(_endings.LEASE_LOST)
+            aborted = Aborted("lease_lost")
+            raise requests.ConnectionError(str(aborted)) from aborted
+        return result
 
 
 def _ending_of(error: BaseException) -> int:

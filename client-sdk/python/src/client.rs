@@ -1,6 +1,6 @@
 //! Clients and bulkheads.
 
-use fleetcap_sdk::binding::{HostCall, settings};
+use fleetcap_sdk::binding::{HostCall, settings, shut_down};
 use pyo3::prelude::*;
 
 use crate::{
@@ -42,7 +42,7 @@ impl Client {
     fn shutdown(&self, queue: &Queue, token: u64) -> Task {
         let client = self.0.clone();
         Task::new(queue, token, async move {
-            client.shutdown().await;
+            shut_down(client).await;
             Answer::Done(true)
         })
     }

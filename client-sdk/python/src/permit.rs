@@ -1,18 +1,17 @@
 //! The one native class that users see.
 
-use std::{task::Poll, time::Duration};
+use std::time::Duration;
 
-use fleetcap_sdk::binding::{Ending, HostCall, Receipt, Task, outcome_named, settings};
+use fleetcap_sdk::binding::{Ending, HostCall, Receipt, outcome_named, settings};
 use pyo3::{exceptions::PyException, prelude::*};
 
-use crate::{value_error, waits::Queue};
+use crate::value_error;
 
 /// The right to have one call in flight. `release`, or the end of a `with` block, gives it back.
 #[pyclass(module = "fleetcap")]
 pub struct Permit {
     /// `None` once it has been released.
     pub call: Option<HostCall>,
-    loss: Option<Task<()>>,
     receipt: Option<Receipt>,
 }
 
@@ -26,14 +25,21 @@ enum Wait {
 
 impl Permit {
     pub fn new(call: HostCall) -> Self {
-        Self { call: Some(call), loss: None, receipt: None }
+        Self { call: Some(call), receipt: None }
     }
 
     fn end(&mut self, ending: Ending) {
         if let Some(call) = self.call.take() {
             call.set_ending(ending);
-            (self.receipt, self.loss) = (call.take_receipt(), None);
+            self.receipt = call.take_receipt();
         }
+    }
+}
+
+impl Drop for Permit {
+    /// `if bulkhead.try_acquire():` would otherwise make its call with no permit, and nobody would know.
+    fn drop(&mut self) {
+        self.call.iter().for_each(HostCall::report_leak);
     }
 }
 
@@ -93,12 +99,5 @@ impl Permit {
 
     fn _end(&mut self, ending: u32) -> PyResult<()> {
         Ending::numbered(ending).map(|ending| self.end(ending)).ok_or_else(|| value_error("no such ending"))
-    }
-
-    /// Whether it is lost. If it is not, the token comes when it may be.
-    fn _poll_loss(&mut self, queue: &Queue, token: u64) -> bool {
-        let Some(call) = &self.call else { return false };
-        let loss = self.loss.get_or_insert_with(|| Task::new(&queue.tokens, token, call.lost()));
-        !matches!(loss.poll(), Ok(Poll::Pending))
     }
 }

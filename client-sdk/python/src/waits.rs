@@ -17,7 +17,7 @@ use crate::{permit::Permit, refusal::Refusal};
 
 #[pyclass(frozen, module = "fleetcap._native")]
 pub struct Queue {
-    pub tokens: Arc<binding::Queue>,
+    tokens: Arc<binding::Queue>,
     has_reader: PerProcess<AtomicBool>,
 }
 
@@ -58,6 +58,10 @@ impl Queue {
 
     fn take(&self) -> Vec<u64> {
         self.tokens.take(usize::MAX, Duration::ZERO)
+    }
+
+    fn announce_losses(&self, token: u64) {
+        self.tokens.clone().announce_losses(token);
     }
 
     fn announce_logs(&self, token: u64) {

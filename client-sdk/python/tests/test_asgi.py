@@ -39,7 +39,7 @@ def web(limit):
 
     app = Starlette(routes=[Route(f"/{route.__name__}", route) for route in [stream, lose, busy, nested, healthz]])
     app.add_middleware(Middleware, bulkhead=limit.bulkhead, exempt_paths=["/healthz"])
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=0))
+    server = uvicorn.Server(uvicorn.Config(app, root_path="/api", log_level="critical", timeout_graceful_shutdown=0))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

@@ -1,11 +1,13 @@
 """Blocks, decorators and settings, on a limit that needs no cluster."""
 
 import asyncio
+import contextlib
 import enum
 import gc
 import logging
 import pickle
 import threading
+import time
 from datetime import timedelta
 
 import fleetcap
@@ -84,7 +86,35 @@ def test_a_waiter_that_is_cancelled_as_its_permit_comes_passes_it_on(limit):
     assert limit.in_flight() == 0
 
 
-def test_a_forgotten_permit_and_an_abandoned_task_give_theirs_back(limit):
+@pytest.mark.parametrize("is_woken_first", [False, True])
+def test_a_waiter_whose_loop_is_closed_passes_its_permit_on(limit, is_woken_first):
+    held, loop = limit.bulkhead.try_acquire(), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    waiter = asyncio.ensure_future(limit.bulkhead.with_options(max_wait=TIMEOUT).acquire(), loop=loop)
+    loop.run_until_complete(asyncio.sleep(0.01))
+    assert metric(limit.client, "queued") == 1
+    if is_woken_first:
+        held.release()
+        time.sleep(0.1)
+    loop.close()
+    held.release()
+    limit.bulkhead.with_options(max_wait=TIMEOUT).acquire_blocking().release()
+    assert not waiter.done()
+
+
+def test_a_task_that_has_survived_a_cancellation_still_gets_aborted(limit):
+    async def main():
+        asyncio.current_task().cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(TIMEOUT)
+        async with limit.bulkhead.with_options(timeout=0).acquire():
+            await asyncio.sleep(TIMEOUT)
+
+    with pytest.raises(fleetcap.Aborted):
+        asyncio.run(main())
+
+
+def test_a_forgotten_permit_and_an_abandoned_task_give_theirs_back(limit, caplog):
     async def stuck():
         async with limit.bulkhead.acquire():
             await asyncio.Future()
@@ -99,7 +129,7 @@ def test_a_forgotten_permit_and_an_abandoned_task_give_theirs_back(limit):
 
     asyncio.run(main())
     limit.bulkhead.try_acquire()
-    eventually(lambda: limit.in_flight() == 0)
+    eventually(lambda: limit.in_flight() == 0 and "collected unreleased" in caplog.text)
     assert (metric(limit.client, "calls_total", outcome="cancelled"), metric(limit.client, "permits")) == (2, 1)
 
 
@@ -119,6 +149,26 @@ def test_an_async_block_is_cancelled_and_its_task_goes_on(limit, reason, options
 
     assert asyncio.run(main()) == reason
     assert metric(limit.client, "calls_total", outcome=reason) == 1
+
+
+def test_a_loss_cancels_its_own_limits_calls_in_every_thread_and_no_others(limit):
+    limit.set_max_concurrent(2)
+    other, ended = FakeLimit("other", 1), []
+
+    async def call(bulkhead):
+        try:
+            async with bulkhead.acquire():
+                while len(ended) < 2:
+                    await asyncio.sleep(0.01)
+            ended.append("ok")
+        except fleetcap.Aborted as aborted:
+            ended.append(aborted.reason)
+
+    for each in [limit, other, limit]:
+        threading.Thread(target=asyncio.run, args=[call(each.bulkhead)], daemon=True).start()
+    eventually(lambda: (limit.in_flight(), other.in_flight()) == (2, 1))
+    limit.lose_lease()
+    eventually(lambda: ended == ["lease_lost", "lease_lost", "ok"])
 
 
 def test_a_loss_that_is_noticed_after_its_block_cancels_nothing(limit):
@@ -161,8 +211,9 @@ def test_a_decorator_holds_the_permit_while_the_work_really_runs(limit):
 
     assert (plain(add=10), list(generator()), asyncio.run(coroutine()), limit.in_flight()) == (11, [1], 1, 0)
     assert plain.__name__ == "plain"
-    with pytest.raises(TypeError, match="async generator"):
-        limit.bulkhead(async_generator)
+    for function in [async_generator, contextlib.contextmanager(generator)]:
+        with pytest.raises(TypeError, match="would run with no permit"):
+            limit.bulkhead(function)
     with pytest.raises(TypeError, match="would run with no permit"):
         limit.bulkhead(lambda: asyncio.sleep(0))()
 
@@ -228,7 +279,7 @@ def test_a_shutdown_refuses_new_calls_and_waits_for_running_ones(limit):
 def test_logs_go_through_logging_and_keep_users_text_on_one_line(limit, caplog):
     limit.client.bulkhead("two\nlines \x1b[31m %s")
     eventually(lambda: any("not a limit's name" in text for text in caplog.messages))
-    name, level, text = caplog.record_tuples[-1]
+    name, level, text = next(record for record in caplog.record_tuples if "not a limit's name" in record[2])
     assert (name, level, text.isprintable()) == ("fleetcap", logging.ERROR, True)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import gc
 import importlib
 
@@ -12,6 +13,7 @@ import httpx2
 import openai
 import pytest
 import requests
+import urllib3
 from rig import TIMEOUT, eventually, eventually_async, metric
 
 
@@ -130,6 +132,39 @@ def test_a_request_chooses_its_cost_a_header_settles_it_and_retry_after_pauses(l
     assert client.get(f"{vendor.url}/ms/0?status=429&retry-after=200", headers={"cost": "80"}).text == "first last"
     refusal = client.get(f"{vendor.url}/ms/0", headers={"cost": "1"})
     assert refusal.headers["Fleetcap-Rejected"] == "paused" and int(refusal.headers["Retry-After"]) > 100
+
+
+@pytest.mark.parametrize("how", ["iterator", "timeout", "whole"])
+def test_requests_lingers_unless_a_chunked_body_was_read_whole(vendor, how):
+    ours = fleetcap.Client.local({"vendor": 1}, cancel_linger=3600)
+    session = copy.deepcopy(Requests().client(ours.bulkhead("vendor")))
+    response = session.get(f"{vendor.url}/stream", stream=True, timeout=(TIMEOUT, 1 if how == "timeout" else TIMEOUT))
+    if how == "iterator":
+        next(response.iter_content(None))
+    elif how == "timeout":
+        with pytest.raises(urllib3.exceptions.ReadTimeoutError):
+            response.raw.read()
+    else:
+        vendor.open.set()
+        assert response.raw.read() == b"first last"
+    assert (metric(ours, "calls_total"), metric(ours, "in_flight")) == (1, how != "whole")
+
+
+@each_httpx
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_response_that_is_collected_between_a_loops_last_turn_and_its_close_gives_its_permit_back(
+    library, limit, vendor
+):
+    loop, responses = asyncio.new_event_loop(), []
+
+    async def begin():
+        responses.append(await library.begin(library.async_client(limit.bulkhead), f"{vendor.url}/stream"))
+
+    loop.run_until_complete(begin())
+    responses.clear()
+    gc.collect()
+    loop.close()
+    eventually(lambda: limit.in_flight() == 0)
 
 
 @each_httpx

@@ -60,7 +60,7 @@ def test_an_exit_waits_for_a_daemon_threads_short_call(node):
 
 def test_a_permit_that_is_still_held_is_left_to_expire_even_once_it_is_collected(node):
     # The handler runs after the package's own.
-    late = "import atexit; atexit.register(lambda: (held.clear(), time.sleep(0.5)))"
+    late = "import atexit; atexit.register(lambda: (held.clear(), time.sleep(0.5), client.shutdown()))"
     node.run(
         "-c", late + START + "held = [bulkhead.acquire_blocking(), bulkhead.acquire_blocking()]; held.pop().release()"
     )

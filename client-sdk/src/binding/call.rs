@@ -95,6 +95,17 @@ impl HostCall {
         self.permit().take_receipt().map(|receipt| Receipt(Private::new(Mutex::new(Some(receipt)))))
     }
 
+    /// For one that the host has collected unreleased.
+    pub fn report_leak(&self) {
+        let state = self.permit().state();
+        if state.process.is_current() && !has_exited() {
+            tracing::warn!(
+                limit = &*state.limit,
+                "a permit was collected unreleased; keep it until its call ends"
+            );
+        }
+    }
+
     /// A caller that leaves from now on has not given up on the vendor.
     pub(super) fn note_answer(&self) {
         self.is_answered.store(true, Relaxed);

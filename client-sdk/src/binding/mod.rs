@@ -19,4 +19,4 @@ pub use task::{Inherited, Task};
 pub use usage::Usage;
 pub use words::{outcome_named, reason_named};
 
-pub use crate::exit::exit;
+pub use crate::exit::{exit, shut_down};

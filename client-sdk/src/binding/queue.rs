@@ -11,10 +11,10 @@ use std::{
     time::Duration,
 };
 
-use fleetcap_agent::lock::Mutex;
+use fleetcap_agent::{lock::Mutex, pool::LossSignal};
 use fleetcap_fork::PerProcess;
 
-/// A line of the host's tokens, with at most one for each poll of a task. In a forked child it starts empty.
+/// A line of the host's tokens, with at most one for each poll of a task or other event. In a forked child it starts empty.
 pub struct Queue(PerProcess<Arc<Tokens>>);
 
 #[derive(Default)]
@@ -44,6 +44,11 @@ impl Default for Queue {
 impl Queue {
     pub fn push(&self, token: u64) {
         self.tokens().push(token);
+    }
+
+    /// From now on `token` comes whenever any of the process's permits may have been lost. Only one queue can ask for that.
+    pub fn announce_losses(self: Arc<Self>, token: u64) {
+        LossSignal::on_any(move || self.push(token));
     }
 
     /// Waits up to `wait` for the first.

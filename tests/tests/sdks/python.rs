@@ -32,7 +32,7 @@ async fn pip_installs_it_from_the_wheel_the_sdist_and_git() {
     let checkout = fs::canonicalize(WORKSPACE).unwrap();
     let url = format!("git+file://{}#subdirectory=client-sdk/python", checkout.display());
     let sources = [only_file_in(BUILT.join("wheel")), only_file_in(dir.path().join("sdist")), url];
-    assert!(sources[0].contains("-cp310-abi3-"), "{sources:?}");
+    assert!(sources[0].contains("-cp311-abi3-"), "{sources:?}");
 
     for source in sources {
         let site = tempfile::tempdir().unwrap();
