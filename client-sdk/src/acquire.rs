@@ -4,6 +4,7 @@ use std::{
     future::poll_fn,
     mem::ManuallyDrop,
     pin::pin,
+    sync::Arc,
     task::{Poll, ready},
     time::Duration,
 };
@@ -15,7 +16,7 @@ use fleetcap_agent::{
 };
 use fleetcap_proto::Moment;
 
-use crate::{Bulkhead, Permit, Reason, Refusal, handle::SharedState};
+use crate::{Bulkhead, Permit, Reason, Refusal, handle::HandleState};
 
 const LEASE_WAIT: Duration = Duration::from_secs(30);
 
@@ -43,7 +44,11 @@ impl Bulkhead {
     pub fn try_acquire(&self) -> Result<Permit, Refusal> {
         match self.take_idle() {
             Some(permit) => Ok(permit),
-            None => self.try_slowly(),
+            // A whole permit from that call would keep the usual case's in memory too, which adds a third to its time.
+            None => {
+                let (state, tickets) = self.try_slowly()?;
+                Ok(Permit::new(state, tickets))
+            }
         }
     }
 
@@ -57,7 +62,8 @@ impl Bulkhead {
         }
         let (state, asked) = (self.state(), SystemClock.now());
         let tickets = self.admit(&state.source).await?;
-        Ok(permit_after_wait(state, tickets, asked))
+        note_wait(state, &tickets, asked);
+        Ok(Permit::new(state.for_permit(), tickets))
     }
 
     /// [`acquire`](Self::acquire) for code that has no async runtime. It blocks the thread.
@@ -126,7 +132,7 @@ impl Bulkhead {
     }
 
     #[cold]
-    fn try_slowly(&self) -> Result<Permit, Refusal> {
+    fn try_slowly(&self) -> Result<(Arc<HandleState>, Tickets), Refusal> {
         let now = SystemClock.now();
         if now >= self.give_up_at(now) {
             return Err(self.refuse(pool::Refusal::Deadline));
@@ -134,7 +140,8 @@ impl Bulkhead {
         let state = self.state();
         let tickets =
             state.source.try_acquire(self.waits.cost, now).map_err(|refused| self.refuse_at(refused))?;
-        Ok(permit_after_wait(state, tickets, now))
+        note_wait(state, &tickets, now);
+        Ok((state.for_permit(), tickets))
     }
 
     /// The last moment at which a call would have enough of its deadline left.
@@ -143,11 +150,10 @@ impl Bulkhead {
     }
 }
 
-fn permit_after_wait(state: &SharedState, tickets: Tickets, asked: Moment) -> Permit {
+fn note_wait(state: &HandleState, tickets: &Tickets, asked: Moment) {
     if tickets.is_timed() {
         state.metrics.wait.observe(SystemClock.now().since(asked).as_secs_f64());
     }
-    Permit::new(state.for_permit(), tickets)
 }
 
 async fn until_all_answered(group: &PoolGroup) {

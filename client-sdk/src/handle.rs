@@ -120,7 +120,7 @@ fn new_family() -> u64 {
     FAMILIES.fetch_add(1, Relaxed)
 }
 
-#[inline(never)]
+#[inline]
 pub fn pass_on(state: Arc<HandleState>) {
     let _ = LEFT_OVER.try_with(|left_over| left_over.0.replace(Some(state)).map(let_go));
 }

@@ -13,7 +13,7 @@ use std::{
 use fleetcap_agent::{
     admission::{self, Tickets},
     clock::{Clock, SystemClock},
-    pool::{Mishap, Receipt},
+    pool::{Basis, Held, Mishap, Receipt, Start},
 };
 
 use crate::{
@@ -159,15 +159,21 @@ impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
         if let Some((state, tickets)) = self.held.take() {
-            if !state.process.is_current() {
-                return std::mem::forget((state, tickets));
-            }
-            if let Some(length) = state.source.release(tickets, &SystemClock) {
-                note_length(&state, length);
-            }
-            pass_on(state);
+            let (basis, start, local) = tickets.into_parts();
+            release(state, basis, start, local);
         }
     }
+}
+
+#[inline(never)]
+fn release(state: Arc<HandleState>, basis: Basis, start: Start, local: Option<Held>) {
+    if !state.process.is_current() {
+        return std::mem::forget((state, basis));
+    }
+    if let Some(length) = state.source.release_parts(basis, start, local, &SystemClock) {
+        note_length(&state, length);
+    }
+    pass_on(state);
 }
 
 #[cold]

@@ -79,14 +79,13 @@ impl Source {
 
     /// Returns how long the call took, if it was timed.
     #[inline]
-    pub fn release(&self, Tickets { permit, local }: Tickets, clock: &impl Clock) -> Option<Duration> {
-        let (basis, start) = permit.into_parts();
+    pub fn release(&self, tickets: Tickets, clock: &impl Clock) -> Option<Duration> {
+        let (basis, start, local) = tickets.into_parts();
         self.release_parts(basis, start, local, clock)
     }
 
-    /// The parts travel in registers, and the whole would be copied. The usual case needs few others.
-    #[inline(never)]
-    fn release_parts(
+    #[inline]
+    pub fn release_parts(
         &self,
         basis: Basis,
         start: Start,
@@ -96,6 +95,10 @@ impl Source {
         match (self, basis, local) {
             (Self::Leased { pool, .. }, Basis::Permit(held), None) if !start.is_timed() => {
                 pool.release_permit(held);
+                None
+            }
+            (Self::Leased { pool, .. }, Basis::Spent, None) if !start.is_timed() => {
+                pool.end_spent();
                 None
             }
             (_, basis, local) => self.release_any(basis, start, local, clock),

@@ -7,7 +7,7 @@ use fleetcap_proto::Moment;
 use super::Source;
 use crate::{
     clock::Clock,
-    pool::{CallId, ChainTicket, Held, Mishap, Pool, Receipt, SpentPermit, Ticket, TooLate},
+    pool::{Basis, CallId, ChainTicket, Held, Mishap, Pool, Receipt, SpentPermit, Start, Ticket, TooLate},
 };
 
 /// All that one call holds. [`Source::release`] uses it up.
@@ -41,6 +41,13 @@ impl Tickets {
     #[inline]
     pub fn is_timed(&self) -> bool {
         self.permit.is_timed()
+    }
+
+    /// All that a release needs. The parts travel in registers, and the whole would be copied.
+    #[inline]
+    pub fn into_parts(self) -> (Basis, Start, Option<Held>) {
+        let (basis, start) = self.permit.into_parts();
+        (basis, start, self.local)
     }
 
     pub fn began(&self) -> Moment {

@@ -206,7 +206,7 @@ impl Pool {
     }
 
     #[inline]
-    pub(super) fn end_spent(&self) {
+    pub(crate) fn end_spent(&self) {
         self.note_spent_ended(self.spending.word.fetch_sub(ONE_RUNNING, AcqRel) as u32);
     }
 
