@@ -9,7 +9,11 @@ use tokio::process::Command;
 
 use crate::{BUILT, FLEETCAP, command, run};
 
-const PAGES: [&str; 2] = [include_str!("../../../README.md"), include_str!("../../../docs/dotnet.md")];
+const PAGES: [&str; 3] = [
+    include_str!("../../../docs/clients.md"),
+    include_str!("../../../README.md"),
+    include_str!("../../../docs/dotnet.md"),
+];
 
 pub fn runner() -> Command {
     let mut dotnet = command("dotnet");
@@ -61,16 +65,19 @@ async fn the_manuals_examples_run_on_the_packed_file_outside_the_checkout() {
         fleet.set(SetLimitRequest { name: name.into(), max_concurrent: Some(5), ..Default::default() }).await;
     }
     let vendor = WebServer::start(Router::new().route("/score", get(async || "score 42"))).await;
-    assert!(examples().len() >= 4);
+    fleet.set_cap(5).await;
+    let sidecar = fleet.sidecar(&format!("--upstream {}", vendor.url(""))).await;
+    assert!(examples().len() >= 5);
     for (program, output) in examples() {
         let program = program
             .replace("127.0.0.1:7400", &fleet.cluster.servers())
+            .replace("127.0.0.1:7402", sidecar.address.as_str())
             .replace("https://api.example.com", &vendor.url(""))
             .replace("app.Run();", ASK_AND_STOP);
         fs::write(app.join("Program.cs"), program).unwrap();
         dotnet("build --no-restore --disable-build-servers -warnaserror --output out").await;
         let printed = dotnet("out/app.dll --urls=http://127.0.0.1:0 --Logging:LogLevel:Default=None").await;
-        assert!(printed.contains(output) && !printed.is_empty(), "{printed}");
+        assert!(printed.contains(output) && !printed.is_empty() && !printed.contains("refused"), "{printed}");
     }
 }
 
