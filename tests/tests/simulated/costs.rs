@@ -147,12 +147,14 @@ fn a_cost_that_can_never_fit_is_refused_at_once_and_fits_once_the_cap_is_raised(
     let classes = [("web".into(), class(30, None)), ("jobs".into(), class(0, Some(10)))];
     let settings = Patch { classes: Some(classes.into()), per_key_max: Some(Some(20)), ..rate("100/1m") };
     let mut world = fleet_with(by_cost(settings), 1);
-    for (name, most) in [(("web", ""), 100), (PLAIN, 70), (("jobs", ""), 10), (("web", "k"), 20)] {
-        world.reset_outcomes();
-        world.offer_on(0, 0, SlotName::unchecked(name.0, name.1), most + 1, BRIEF, PATIENT);
-        world.expect("a refusal", millis(5), |world| {
-            outcomes(world, 0).refusals_for(Refusal::CostTooHigh) == 1
-        });
+    // The second time the pod knows, and refuses with no message.
+    for within in [millis(5), Duration::from_micros(1)] {
+        for (name, most) in [(("web", ""), 100), (PLAIN, 70), (("jobs", ""), 10), (("web", "k"), 20)] {
+            world.reset_outcomes();
+            world.offer_on(0, 0, SlotName::unchecked(name.0, name.1), most + 1, BRIEF, PATIENT);
+            world.run_for(within);
+            assert_eq!(outcomes(&world, 0).refusals_for(Refusal::CostTooHigh), 1, "{name:?} in {within:?}");
+        }
     }
     assert_eq!(ask(&mut world, 0, PLAIN, u32::MAX), Some(Refusal::CostTooHigh));
     world.set(0, Patch { per_key_max: Some(Some(21)), ..Default::default() });
