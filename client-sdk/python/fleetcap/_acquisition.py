@@ -31,7 +31,7 @@ class Acquisition(Protocol):
 
 
 class Call(Supervisor):
-    """An `Acquisition`. It is its own supervisor, since making another object would add a fifth to the time."""
+    """An `Acquisition`. It is its own supervisor, since making another object would slow every acquire."""
 
     __slots__ = ("bulkhead", "times")
     bulkhead: _native.Bulkhead | None

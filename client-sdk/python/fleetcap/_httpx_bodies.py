@@ -96,6 +96,9 @@ def _close_soon(stream: Any, supervisor: Supervisor) -> None:
     task = supervisor.loop.create_task(_close(stream, supervisor, _endings.CANCELLED))
     _closing.add(task)
     task.add_done_callback(_closing.discard)
+    # A loop that is ending may cancel the task before it has begun, or never run it.
+    task.add_done_callback(lambda _: supervisor.end(_endings.CANCELLED))
+    supervisor.call_soon(lambda: None)
 
 
 async def _close(stream: Any, supervisor: Supervisor, ending: int) -> None:

@@ -20,7 +20,7 @@ class Supervisor:
     """Watches one permit, from `watch` until `end`.
 
     It holds the task that is inside the call weakly, so that one which is abandoned is collected, and so gives its permit
-    back. It has no `__init__`, which would add a tenth to the time of an acquire.
+    back. It has no `__init__`, which would slow every acquire.
     """
 
     __slots__ = ("_cancels_before", "_task", "abort", "loop", "on_idle_abort", "permit", "timer")

@@ -15,7 +15,7 @@ logger = logging.getLogger("fleetcap")
 
 wakes = _native.Queue()
 listeners: dict[int, Callable[[], None]] = {}
-"""By token on `wakes`, which for a wait is an object's id. They must not block, since a call that has lost its lease waits behind them."""
+"""By token on `wakes`. They must not block, since a call that has lost its lease waits behind them."""
 
 _chores = _native.Queue()
 _chores.announce_logs(0)

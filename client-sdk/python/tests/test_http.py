@@ -168,6 +168,17 @@ def test_a_response_that_is_collected_between_a_loops_last_turn_and_its_close_gi
 
 
 @each_httpx
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_response_that_is_collected_as_asyncio_run_ends_gives_its_permit_back(library, limit, vendor):
+    async def main():
+        await library.begin(library.async_client(limit.bulkhead), f"{vendor.url}/stream")
+        gc.collect()
+
+    asyncio.run(main())
+    eventually(lambda: limit.in_flight() == 0)
+
+
+@each_httpx
 def test_tasks_keep_to_the_cap_when_some_are_cancelled(library, vendor):
     async def main():
         ours = fleetcap.Client.local({"vendor": 3})
