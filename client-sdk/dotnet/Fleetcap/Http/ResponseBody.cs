@@ -17,6 +17,7 @@ internal sealed class ResponseBody
     private readonly CancellationTokenSource _stop = new();
     private readonly SemaphoreSlim _turn = new(1);
     private bool _isWhole;
+    private bool _wasInterrupted;
 
     public ResponseBody(HttpResponseMessage response, Stream stream, FleetcapLease lease)
     {
@@ -45,6 +46,12 @@ internal sealed class ResponseBody
         catch (Exception error) when (_lease.Lost.IsCancellationRequested)
         {
             throw new IOException(FleetcapHandler.LeaseLost, error);
+        }
+        catch (OperationCanceledException)
+        {
+            // A stream that this has closed may then look as if it had ended.
+            _wasInterrupted = true;
+            throw;
         }
         catch (IOException)
         {
@@ -81,7 +88,7 @@ internal sealed class ResponseBody
         {
             _turn.Release();
             _response.Dispose();
-            _lease.End(_isWhole ? Ending.Completed : Ending.Cancelled);
+            _lease.End(_isWhole && !_wasInterrupted ? Ending.Completed : Ending.Cancelled);
         }
     }
 
