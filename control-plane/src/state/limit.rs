@@ -131,6 +131,8 @@ impl Limit {
             Definition { settings, temporary: None }
         });
         let (old, new) = (self.loosest, Loosest::of(&definition.settings));
+        // A class that was added while the window changed is in force, and is not among the earlier settings.
+        let lowers_one_in_force = definition.settings.lowers_a_class_or_key_of(&self.in_force());
         let before = self.earlier.take().unwrap_or_else(|| self.settings().clone().with_cap(old.cap).into());
         let windows = before.window().zip(definition.settings.window());
         // A pod that is cut off keeps its window, so until it is heard no cap may rise on the strength of another.
@@ -141,6 +143,7 @@ impl Limit {
             on_outage: old.on_outage.max(new.on_outage),
             mode: old.mode.max(new.mode),
             has_higher_class_or_key_cap: old.has_higher_class_or_key_cap
+                || lowers_one_in_force
                 || definition.settings.lowers_a_class_or_key_of(&before),
             lacks_links_for: old.lacks_links_for.max(new_links),
         };

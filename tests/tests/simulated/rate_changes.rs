@@ -1,11 +1,12 @@
 //! A rate that is changed, deleted or restored. The checker counts the calls in every window throughout.
 
-use fleetcap_control_plane::state::{Change, Patch};
+use fleetcap_control_plane::state::{Change, Class, Patch};
 use fleetcap_proto::{v1::Cap, words::Mode};
 use fleetcap_tests::sim::{World, millis, secs};
 
 use crate::{
     FOR_GOOD,
+    costs::ask,
     rates::{BRIEF, PATIENT, burst, calls_per_second, fleet_with, rate, taken_in},
 };
 
@@ -76,6 +77,16 @@ fn when_both_numbers_change_the_stricter_of_each_applies_until_the_change_is_enf
     assert_eq!((world.view(0).unwrap().rate_in_force.as_str(), taken_in(&mut world, secs(55))), ("2/1m", 0));
     time_to_enforce(&mut world);
     assert!(taken_in(&mut world, secs(12)) >= 18);
+}
+
+#[test]
+fn undoing_a_longer_window_and_a_new_class_together_waits_for_the_calls_of_that_class() {
+    let mut world = fleet_with(rate("20/10s"), 1);
+    world.set(0, Patch { classes: Some([("jobs".into(), Class::default())].into()), ..rate("20/1m") });
+    world.run_for(secs(1));
+    assert_eq!(ask(&mut world, 0, ("jobs", ""), 1), None);
+    world.set(0, Patch { classes: Some([].into()), ..rate("20/10s") });
+    assert!((9..=11).contains(&time_to_enforce(&mut world)));
 }
 
 #[test]
