@@ -186,6 +186,8 @@ impl Pool {
             && self.paused_until(now).is_none()
             && (self.group.outage.calls() == 0
                 || self.every_call_has_a_permit()
+                // It would be let through again at once, and two callers could take turns at that for ever.
+                || self.group.observing.is_on()
                 || self.group.is_in_outage(now))
     }
 
