@@ -202,3 +202,23 @@ fn a_waiter_that_skipped_a_link_takes_it_after_all_once_that_has_a_lease() {
     waits_until(&mut caller, 10);
     assert_eq!((link.semaphore.waiting().all(), own.semaphore.idle()), (1, 1));
 }
+
+#[test]
+fn an_observed_caller_with_an_outage_cap_begins_after_its_wait_for_a_link() {
+    let ((own, source), (link, _)) = (leased(None), leased(None));
+    own.semaphore.allow(1);
+    let _beyond_the_permits = source.take_idle(&Moment(0)).unwrap();
+    own.semaphore.allow(0);
+    own.group.guard.set_valid_until(Moment::NEVER);
+    own.group.outage.set_calls(1);
+    own.group.set_observing(true);
+    let limits = [None, Some(link.group.clone())].map(|group| Link { group, classes: Vec::new() });
+    own.group.set_links(Some(Arc::new(Links { version: 1, limits: limits.into() })));
+
+    // If it started again, it would pass the link's permit to the other, which would pass it back.
+    let mut callers =
+        [(); 2].map(|()| Admission::new(&source, Waits { queue_limit: 2, ..QUEUER }, Moment::NEVER));
+    callers.iter_mut().for_each(|caller| _ = waits_until(caller, 0));
+    link.semaphore.allow(1);
+    assert!(outcome(&mut callers[0], 1).is_ok());
+}

@@ -10,7 +10,7 @@ use fleetcap_proto::{
     words::{OnOutage, OnPushback},
 };
 use fleetcap_tests::{
-    sim::{Load, Setup, Wait, World, campaign, millis, secs},
+    sim::{Load, Setup, Wait, World, millis, secs},
     trials::{costs, for_each_seed},
 };
 
@@ -348,11 +348,4 @@ fn a_call_that_joins_the_line_in_an_outage_is_charged_its_cost_once_the_pod_has_
     world.run_for(secs(4));
     (0..4).for_each(|_| world.offer_on(pod, 0, SlotName::default(), 6, secs(5), PATIENT));
     world.expect("every call", secs(20), |world| world.vendor.taken == 4);
-}
-
-/// The pod has an outage cap, and more calls than permits on the limit that observes.
-#[test]
-fn observed_callers_that_wait_for_a_link_do_not_pass_its_permit_to_each_other_for_ever() {
-    let tally = campaign::run(campaign::FIRST_CONTRACT_SEED + 15_599, None);
-    assert!(tally["call on several limits"] > 0);
 }
