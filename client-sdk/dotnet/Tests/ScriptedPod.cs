@@ -20,6 +20,7 @@ public sealed class ScriptedPod
             Name = (string?)_options["name"],
             TokenFile = (string?)_options["token_file"],
             TlsCa = (string?)_options["tls_ca"],
+            TlsServerName = (string?)_options["tls_server_name"],
         };
         if ((int?)_options["outage_cap"] is { } cap)
         {
@@ -45,6 +46,10 @@ public sealed class ScriptedPod
                 answer["id"] = id;
                 Console.WriteLine(answer.ToJsonString());
             });
+        }
+        if (_options["environment_exit"] is not null)
+        {
+            Task.Run(() => Environment.Exit(0)).Wait();
         }
     }
 

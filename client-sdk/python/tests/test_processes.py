@@ -45,6 +45,26 @@ def test_a_fork_while_other_threads_are_inside_the_sdk(node, vendor):
     assert vendor.peak <= 2 and vendor.calls > 15 and node.leases() == []
 
 
+def test_a_fork_in_the_instant_after_the_first_client_is_made(node):
+    # The client's thread is then setting up whatever the libraries share in a process.
+    program = """
+import fleetcap, os, signal, sys, time
+bulkhead = fleetcap.Client().bulkhead("vendor", max_wait=60)
+children = []
+while len(children) < 8:
+    if (child := os.fork()) == 0:
+        signal.alarm(50)
+        bulkhead.acquire_blocking().release()
+        sys.exit()
+    children.append(child)
+    time.sleep(float(sys.argv[1]))
+assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
+"""
+    for microseconds in range(0, 1_000, 100):
+        node.run("-c", program, f"{microseconds}e-6")
+    eventually(lambda: node.leases() == [])
+
+
 START = """
 import fleetcap, threading, time
 client = fleetcap.Client()

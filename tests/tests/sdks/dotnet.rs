@@ -5,9 +5,10 @@ use std::fs;
 use axum::{Router, routing::get};
 use fleetcap_proto::v1::SetLimitRequest;
 use fleetcap_tests::real::{web::WebServer, *};
+use serde_json::json;
 use tokio::process::Command;
 
-use crate::{BUILT, FLEETCAP, command, run};
+use crate::{BUILT, FLEETCAP, command, leases, pod::Sdk, run};
 
 const PAGES: [&str; 3] = [
     include_str!("../../../docs/clients.md"),
@@ -26,6 +27,23 @@ pub fn runner() -> Command {
 async fn its_own_tests_pass() {
     let printed = run(runner().args(["test", FLEETCAP])).await;
     assert!(printed.contains("passed, 0 failed"), "{printed}");
+}
+
+#[tokio::test]
+#[ignore = "needs Python, maturin and .NET"]
+async fn environment_exit_on_another_thread_keeps_only_the_permit_of_a_running_call() {
+    let fleet = Fleet::start(FLEETCAP, 1).await;
+    fleet
+        .set(SetLimitRequest { max_concurrent: Some(5), lease_ttl: seconds(120), ..Default::default() })
+        .await;
+    for (running, ms) in [(0, 1), (1, 600_000)] {
+        let mut pod = Sdk::Dotnet.pod_with(&fleet, json!({ "name": "pod", "environment_exit": true }));
+        pod.begin(json!({ "ms": ms, "max_wait": 60 })).await;
+        pod.until_metric("admitted_total", 1).await;
+        fleet.vendor_sees(&[("pod", running)]).await;
+        pod.exit().await;
+        assert_eq!((fleet.limit().await.granted(), leases(&fleet).await), (running, running as usize));
+    }
 }
 
 /// Each `csharp` block is a whole program. A `text` block that comes next is what it prints.
