@@ -1,10 +1,12 @@
 //! Finds a node to talk to.
 
-use std::{error::Error, path::PathBuf, time::Duration};
+use std::{error::Error, io, net::IpAddr, path::PathBuf, time::Duration};
 
-use anyhow::{anyhow, bail};
+use anyhow::anyhow;
 use fleetcap_sdk::{Client, ClientBuilder};
-use fleetcap_transport::{Address, Channel, CredentialSources, Credentials, causes};
+use fleetcap_transport::{
+    Address, Channel, CredentialSources, Credentials, causes, describe, tls_faults::is_mismatch,
+};
 use tokio::{task::JoinSet, time::timeout};
 use tonic::Status;
 use tonic_health::pb::{
@@ -18,7 +20,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// The flags that every client command takes.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ClientArgs {
     #[command(flatten)]
     pub server: ServerArgs,
@@ -46,6 +48,9 @@ pub struct ServerArgs {
     /// Its private key
     #[arg(long, global = true, env = "FLEETCAP_TLS_KEY", value_name = "PEM", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// The name to expect in the nodes' certificates, as through a port-forward [default: the host in --server]
+    #[arg(long, global = true, env = "FLEETCAP_TLS_SERVER_NAME", value_name = "NAME")]
+    tls_server_name: Option<String>,
     /// For the demo, which must not show a real cluster's credentials.
     #[arg(skip)]
     ignores_environment: bool,
@@ -57,8 +62,9 @@ impl ServerArgs {
     }
 
     pub async fn connect(&self) -> anyhow::Result<Channel> {
-        let Self { token_file, tls_ca, tls_cert, tls_key, .. } = self.clone();
-        let sources = CredentialSources { token: None, token_file, tls_ca, tls_cert, tls_key };
+        let Self { token_file, tls_ca, tls_cert, tls_key, tls_server_name, .. } = self.clone();
+        let sources =
+            CredentialSources { token: None, token_file, tls_ca, tls_cert, tls_key, tls_server_name };
         let sources = if self.ignores_environment { sources } else { sources.or_from_env() };
         connect(&self.server, &sources.load().map_err(anyhow::Error::msg)?).await
     }
@@ -72,6 +78,7 @@ impl ServerArgs {
         let builder = Client::builder().servers(self.list());
         let builder = self.token_file.iter().fold(builder, ClientBuilder::token_file);
         let builder = self.tls_ca.iter().fold(builder, ClientBuilder::tls_ca);
+        let builder = self.tls_server_name.iter().fold(builder, ClientBuilder::tls_server_name);
         let builder = self
             .tls_cert
             .iter()
@@ -89,8 +96,8 @@ pub async fn connect(servers: &[Address], credentials: &Credentials) -> anyhow::
         attempts.spawn(async move {
             let outcome = timeout(CONNECT_TIMEOUT, probe(&server, &credentials)).await;
             outcome
-                .unwrap_or_else(|_| bail!("no answer"))
-                .map_err(|error| format!("{server} ({})", error.root_cause()))
+                .unwrap_or_else(|_| Err(Status::unavailable("no answer")))
+                .map_err(|status| (server, status))
         });
     }
     let (mut unready, mut failures) = (None, Vec::new());
@@ -102,26 +109,51 @@ pub async fn connect(servers: &[Address], credentials: &Credentials) -> anyhow::
         }
     }
     unready.ok_or_else(|| {
-        let tls = if credentials.uses_tls() { "" } else { ", and --tls-ca if it uses TLS" };
-        anyhow!("cannot reach {}; start `fleetcap serve`, or pass --server{tls}", failures.join(" or "))
+        let remedy = remedy(servers, failures.iter().map(|(_, status)| status), credentials);
+        let failures: Vec<_> =
+            failures.iter().map(|(server, status)| format!("{server} ({})", describe(status))).collect();
+        anyhow!("cannot reach {}{remedy}", failures.join(" or "))
     })
 }
 
-async fn probe(server: &Address, credentials: &Credentials) -> anyhow::Result<(Channel, bool)> {
+fn remedy<'a>(
+    servers: &[Address],
+    mut failures: impl Iterator<Item = &'a Status> + Clone,
+    credentials: &Credentials,
+) -> &'static str {
+    let is_refused = |status: &Status| {
+        causes(status).any(|it| {
+            it.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::ConnectionRefused)
+        })
+    };
+    let is_local = |server: &Address| {
+        server.host() == "localhost" || server.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    match (failures.clone().all(is_refused), servers.iter().all(is_local)) {
+        // The cause has its own remedy.
+        _ if failures.any(|status| is_mismatch(status)) => "",
+        (true, true) => "; start `fleetcap serve`, or pass --server",
+        (true, false) => {
+            "; check --server. A load balancer has no node to offer while none is ready, so try a node's own address"
+        }
+        (false, _) if credentials.uses_tls() => "; check --server",
+        (false, _) => "; check --server, and pass --tls-ca if it uses TLS",
+    }
+}
+
+async fn probe(server: &Address, credentials: &Credentials) -> Result<(Channel, bool), Status> {
     // Keepalives are how a watch notices that its node has frozen.
     let endpoint =
         server.endpoint().http2_keep_alive_interval(CONNECT_TIMEOUT).keep_alive_timeout(CONNECT_TIMEOUT);
     let channel = credentials.channel(endpoint.timeout(CALL_TIMEOUT), server);
-    let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await;
-    let health =
-        health.map_err(|status| if status.source().is_some() { status.into() } else { explain(status) })?;
+    let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await?;
     Ok((channel, health.get_ref().status() == ServingStatus::Serving))
 }
 
 /// A node's message already names the field and the remedy.
 pub fn explain(status: Status) -> anyhow::Error {
-    match causes(&status).last() {
-        Some(cause) => anyhow!("the connection failed: {cause}"),
+    match status.source() {
+        Some(_) => anyhow!("the connection failed: {}", describe(&status)),
         None => anyhow!("{}", status.message()),
     }
 }

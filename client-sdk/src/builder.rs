@@ -72,6 +72,13 @@ impl ClientBuilder {
         self
     }
 
+    /// The name to expect in the nodes' certificates, if that is not the host which is dialled. By default
+    /// `FLEETCAP_TLS_SERVER_NAME`.
+    pub fn tls_server_name(mut self, name: impl Into<String>) -> Self {
+        self.credentials.tls_server_name = Some(name.into());
+        self
+    }
+
     /// What operators see this pod called: up to 128 bytes, not necessarily unique. By default the host's name.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());

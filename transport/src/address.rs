@@ -27,6 +27,10 @@ impl Address {
         self.0.host().unwrap_or_default().trim_matches(['[', ']'])
     }
 
+    pub fn port(&self) -> u16 {
+        self.0.port_u16().unwrap_or_default()
+    }
+
     pub fn endpoint(&self) -> Endpoint {
         Endpoint::from(self.0.clone())
     }

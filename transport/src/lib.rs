@@ -4,13 +4,20 @@
 
 mod address;
 mod causes;
+mod channel;
 mod credentials;
+mod listening;
+mod lookup;
 mod reloading;
 mod resolver;
 pub mod tls;
+pub mod tls_faults;
 
 pub use address::{Address, BadAddress};
 pub use causes::{causes, describe};
-pub use credentials::{Channel, CredentialSources, Credentials, Token};
+pub use channel::Channel;
+pub use credentials::{CredentialSources, Credentials, Token};
+pub use listening::listen;
+pub use lookup::Lookup;
 pub use reloading::Reloading;
 pub use resolver::Resolver;

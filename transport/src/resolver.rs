@@ -3,13 +3,12 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
-    net::lookup_host,
     sync::{Semaphore, watch},
     time::timeout,
 };
 use tonic::transport::Endpoint;
 
-use crate::Address;
+use crate::{Address, Lookup};
 
 /// After this the last answer is used. Callers give up on a connection long before a resolver gives up on a server.
 const LOOKUP_TIMEOUT: Duration = Duration::from_millis(200);
@@ -17,6 +16,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_millis(200);
 #[derive(Clone)]
 pub struct Resolver {
     pub address: Address,
+    lookup: Lookup,
     /// The last that were found, in order.
     known: watch::Sender<Vec<SocketAddr>>,
     one_lookup: Arc<Semaphore>,
@@ -24,13 +24,16 @@ pub struct Resolver {
 
 impl Resolver {
     pub fn new(address: Address) -> Self {
-        Self { address, known: watch::Sender::default(), one_lookup: Arc::new(Semaphore::new(1)) }
+        Self::by(Lookup::default(), address)
+    }
+
+    pub fn by(lookup: Lookup, address: Address) -> Self {
+        Self { address, lookup, known: watch::Sender::default(), one_lookup: Arc::new(Semaphore::new(1)) }
     }
 
     /// Successive `turn`s go through the name's addresses. A look-up goes on even if this is cancelled.
     pub async fn endpoint(&self, turn: usize) -> io::Result<Endpoint> {
-        let address = self.address.clone();
-        let found = self.refresh(async move { Ok(lookup_host(address.as_str()).await?.collect()) }).await?;
+        let found = self.refresh(self.lookup.find(self.address.clone())).await?;
         let endpoint = Endpoint::from_shared(format!("http://{}", found[turn % found.len()]));
         Ok(endpoint.map_err(io::Error::other)?.origin(self.address.endpoint().uri().clone()))
     }

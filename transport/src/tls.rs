@@ -18,7 +18,7 @@ use tokio::{
 };
 use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
-use crate::Reloading;
+use crate::{Reloading, tls_faults::explain};
 
 /// The quick ones first.
 static KEY_EXCHANGES: [&dyn SupportedKxGroup; 3] =
@@ -140,7 +140,7 @@ impl Identity {
         let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes())
             .map_err(|_| format!("{key:?} has no unencrypted key in PEM form"))?;
         use_it(certificates(cert)?, secret)
-            .map_err(|problem| format!("{key:?} cannot be used with {cert:?}: {problem}"))
+            .map_err(|problem| format!("{key:?} cannot be used with {cert:?}: {}", explain(&problem)))
     }
 }
 

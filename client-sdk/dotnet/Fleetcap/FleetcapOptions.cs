@@ -26,6 +26,9 @@ public sealed class FleetcapOptions
     /// <summary>A PEM file with that certificate's key.</summary>
     public string? TlsKey { get; set; }
 
+    /// <summary>The name to expect in the nodes' certificates, if that is not the host which is dialled.</summary>
+    public string? TlsServerName { get; set; }
+
     /// <summary>How long a cancelled call keeps its permit, so that the other side notices first. By default 100 ms.</summary>
     public TimeSpan? CancelLinger { get; set; }
 
@@ -43,7 +46,7 @@ public sealed class FleetcapOptions
 
     internal Pairs ToPairs() => new([
         ("servers", Servers), ("name", Name), ("token", Token), ("token_file", TokenFile),
-        ("tls_ca", TlsCa), ("tls_cert", TlsCert), ("tls_key", TlsKey),
+        ("tls_ca", TlsCa), ("tls_cert", TlsCert), ("tls_key", TlsKey), ("tls_server_name", TlsServerName),
         ("cancel_linger", CancelLinger), ("long_hold", LongHold), ("local", IsLocal),
         .. LocalCaps.Select(cap => ($"local_cap.{cap.Key}", (object?)cap.Value)),
         .. OutageCaps.Select(cap => ($"outage_cap.{cap.Key}", (object?)cap.Value)),

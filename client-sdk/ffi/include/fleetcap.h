@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 // It rises when a function, a setting or a property is added. None is ever removed or changed.
-#define FLEETCAP_ABI_VERSION 1
+#define FLEETCAP_ABI_VERSION 2
 
 // The call is over, and its permit is free at once. After any other ending the permit lingers for `cancel_linger`.
 #define FLEETCAP_COMPLETED 0
@@ -68,8 +68,11 @@ uint32_t fleetcap_abi_version(void);
 // Starts a client, which connects in the background. Times are in seconds, such as `0.25`.
 //
 // Its settings are `servers`, `name`, `token`, `token_file`, `tls_ca`, `tls_cert`, `tls_key`, `cancel_linger`,
-// `long_hold`, `local_cap.LIMIT` and `outage_cap.LIMIT`. With `local` set to `true`, it has no control plane.
-fleetcap_status fleetcap_client_new(const struct fleetcap_pair *settings, size_t count, fleetcap_handle *client);
+// `long_hold`, `local_cap.LIMIT`, `outage_cap.LIMIT` and, from version 2, `tls_server_name`. With `local` set to `true`,
+// it has no control plane.
+fleetcap_status fleetcap_client_new(const struct fleetcap_pair *settings,
+                                    size_t count,
+                                    fleetcap_handle *client);
 
 // Stops admitting calls, waits for every permit to be released, and hands them back. It waits as `fleetcap_acquire` does.
 fleetcap_status fleetcap_client_shutdown(fleetcap_handle client,

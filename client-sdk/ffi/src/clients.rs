@@ -17,7 +17,8 @@ use crate::{
 /// Starts a client, which connects in the background. Times are in seconds, such as `0.25`.
 ///
 /// Its settings are `servers`, `name`, `token`, `token_file`, `tls_ca`, `tls_cert`, `tls_key`, `cancel_linger`,
-/// `long_hold`, `local_cap.LIMIT` and `outage_cap.LIMIT`. With `local` set to `true`, it has no control plane.
+/// `long_hold`, `local_cap.LIMIT`, `outage_cap.LIMIT` and, from version 2, `tls_server_name`. With `local` set to `true`,
+/// it has no control plane.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fleetcap_client_new(
     settings: *const Pair,

@@ -19,7 +19,7 @@ pub use status::*;
 pub use waits::*;
 
 /// It rises when a function, a setting or a property is added. None is ever removed or changed.
-pub const FLEETCAP_ABI_VERSION: u32 = 1;
+pub const FLEETCAP_ABI_VERSION: u32 = 2;
 
 /// The library's `FLEETCAP_ABI_VERSION`. A program needs one that is no lower than its header's.
 #[unsafe(no_mangle)]

@@ -15,6 +15,7 @@ pub fn client<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Res
             ("token", _) => builder.token(value),
             ("token_file", _) => builder.token_file(value),
             ("tls_ca", _) => builder.tls_ca(value),
+            ("tls_server_name", _) => builder.tls_server_name(value),
             ("cancel_linger", _) => builder.cancel_linger(seconds(name, value)?),
             ("long_hold", _) => builder.long_hold(seconds(name, value)?),
             (_, Some(("local_cap", limit))) => builder.local_cap(limit, count(name, value)?),

@@ -1,7 +1,7 @@
 //! A pod that makes the calls which a test asks for. Python and .NET each have one that behaves the same.
 //!
-//! Its argument is a JSON object: `servers`, `name`, `vendor`, and perhaps `token_file`, `tls_ca` and `outage_cap`. Each
-//! line of its input is another, with an `id`, and each is answered by a line with that `id`.
+//! Its argument is a JSON object: `servers`, `name`, `vendor`, and perhaps `token_file`, `tls_ca`, `tls_server_name`
+//! and `outage_cap`. Each line of its input is another, with an `id`, and each is answered by a line with that `id`.
 //!
 //! | It has | The pod |
 //! |---|---|
@@ -35,6 +35,8 @@ pub async fn run(options: &str) {
     let mut builder = Client::builder().servers(text("servers").unwrap()).name(text("name").unwrap());
     builder = text("token_file").into_iter().fold(builder, |builder, path| builder.token_file(path));
     builder = text("tls_ca").into_iter().fold(builder, |builder, path| builder.tls_ca(path));
+    builder =
+        text("tls_server_name").into_iter().fold(builder, |builder, name| builder.tls_server_name(name));
     let outage_cap = number(&options["outage_cap"]);
     let client = outage_cap.into_iter().fold(builder, |it, cap| it.outage_cap(LIMIT, cap)).build().unwrap();
 

@@ -124,5 +124,6 @@ fn sources(authority: &Authority, who: &str) -> CredentialSources {
         tls_ca: Some(authority.ca_file()),
         tls_cert: file("pem"),
         tls_key: file("key"),
+        tls_server_name: None,
     }
 }

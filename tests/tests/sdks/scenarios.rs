@@ -191,11 +191,15 @@ async fn a_lost_lease_cancels_calls_and_an_outage_cap_admits_some(sdk: Sdk) {
 async fn a_secured_cluster_admits_only_the_right_token(sdk: Sdk) {
     let Secured { fleet, authority } = Secured::start(FLEETCAP, 1).await;
     fleet.set_cap(1).await;
-    for (caller, ended) in [("agent", "ok"), ("wrong", "unauthorized")] {
+    for (caller, server, ended) in [
+        ("agent", "node.example", "ok"),
+        ("wrong", "node.example", "unauthorized"),
+        ("agent", "other.example", "no_lease"),
+    ] {
         let [token_file, tls_ca] = [&format!("{caller}.token"), "ca.pem"].map(|name| authority.path(name));
-        let mut pod =
-            sdk.pod_with(&fleet, json!({ "name": caller, "token_file": token_file, "tls_ca": tls_ca }));
-        until(&mut pod, brief(json!({})), ended).await;
+        let options =
+            json!({ "name": caller, "token_file": token_file, "tls_ca": tls_ca, "tls_server_name": server });
+        until(&mut sdk.pod_with(&fleet, options), brief(json!({})), ended).await;
     }
     assert_eq!(fleet.vendor.counts().peak_of("wrong"), 0);
 }

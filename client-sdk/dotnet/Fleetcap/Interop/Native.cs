@@ -5,7 +5,7 @@ namespace Fleetcap.Interop;
 /// <summary>The functions of fleetcap.h, which describes them.</summary>
 internal static unsafe partial class Native
 {
-    public const uint AbiVersion = 1;
+    public const uint AbiVersion = 2;
     private const string Library = "fleetcap_ffi";
     private const StringMarshalling Utf8 = StringMarshalling.Utf8;
 

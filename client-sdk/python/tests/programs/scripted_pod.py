@@ -13,6 +13,7 @@ client = fleetcap.Client(
     name=options["name"],
     token_file=options.get("token_file"),
     tls_ca=options.get("tls_ca"),
+    tls_server_name=options.get("tls_server_name"),
     outage_caps={"vendor": options["outage_cap"]} if "outage_cap" in options else None,
 )
 

@@ -1,0 +1,84 @@
+//! A gRPC connection to a node, which shows the caller's credentials.
+
+use std::{
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use fleetcap_proto::version;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::{
+    body::Body,
+    codegen::http::{HeaderValue, Request, Response, header::AUTHORIZATION},
+    transport::{self, Endpoint, Uri},
+};
+use tower::{BoxError, Service, service_fn};
+
+use crate::{Address, Credentials, Lookup, Reloading, Token, tls::Socket};
+
+#[derive(Clone)]
+pub struct Channel {
+    inner: transport::Channel,
+    token: Option<Arc<Reloading<Option<Token>>>>,
+}
+
+impl Credentials {
+    /// It connects when first used. `endpoint` says where to, and `address` whose certificate to expect there.
+    pub fn channel(&self, endpoint: Endpoint, address: &Address) -> Channel {
+        self.channel_by(Lookup::default(), endpoint, address)
+    }
+
+    /// The same, with another way to find the endpoint's host.
+    pub fn channel_by(&self, lookup: Lookup, mut endpoint: Endpoint, address: &Address) -> Channel {
+        if self.uses_tls() {
+            endpoint = endpoint.origin(format!("https://{address}").parse().unwrap_or_default());
+        }
+        let (credentials, host) = (self.clone(), address.host().to_owned());
+        let connect = move |target: Uri| {
+            let (credentials, lookup, host) = (credentials.clone(), lookup.clone(), host.clone());
+            async move {
+                let target = target.authority().map_or("", |it| it.as_str()).parse()?;
+                let socket = TcpStream::connect(&*lookup.find(target).await?).await?;
+                socket.set_nodelay(true)?;
+                Ok::<_, BoxError>(TokioIo::new(credentials.secure(socket, host).await?))
+            }
+        };
+        Channel {
+            inner: endpoint.connect_with_connector_lazy(service_fn(connect)),
+            token: self.token.clone(),
+        }
+    }
+
+    async fn secure(self, socket: TcpStream, host: String) -> io::Result<Box<dyn Socket>> {
+        let Some(tls) = self.tls else { return Ok(Box::new(socket)) };
+        let name =
+            self.server_name.map_or_else(|| ServerName::try_from(host).map_err(io::Error::other), Ok)?;
+        Ok(Box::new(TlsConnector::from(tls.get()).connect(name, socket).await?))
+    }
+}
+
+impl Service<Request<Body>> for Channel {
+    type Response = Response<Body>;
+    type Error = transport::Error;
+    type Future = transport::channel::ResponseFuture;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        request.headers_mut().entry(version::HEADER).or_insert_with(|| version::Spoken::OURS.into());
+        if let Some(token) = &self.token
+            && let Some(token) = &*token.get()
+            && let Ok(mut value) = HeaderValue::try_from([b"Bearer ", token.as_bytes()].concat())
+        {
+            value.set_sensitive(true);
+            request.headers_mut().insert(AUTHORIZATION, value);
+        }
+        self.inner.call(request)
+    }
+}
