@@ -7,9 +7,9 @@ use fleetcap_proto::{
     bounds::MAX_SLOTS_PER_AGENT,
     v1::{Hello, HoldRequest, HoldResponse, ToAgent, lease_service_client::LeaseServiceClient},
 };
-use fleetcap_transport::{Address, Channel, Credentials, Resolver, describe};
+use fleetcap_transport::{Address, Channel, Credentials, Resolver, describe, tls_faults::is_mismatch};
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -33,6 +33,7 @@ pub struct Handle {
     /// Bounded by the number of limits that an agent may use.
     commands: mpsc::UnboundedSender<Command>,
     groups: Arc<Groups>,
+    objection: watch::Receiver<Option<String>>,
 }
 
 enum Command {
@@ -55,6 +56,7 @@ pub struct Link {
     connection: Connection,
     /// To a node that relayed the last stream and then ended it. It is alive, and soon knows the next leader.
     relay: Option<Channel>,
+    objection: watch::Sender<Option<String>>,
 }
 
 enum Connection {
@@ -89,6 +91,11 @@ impl Handle {
         self.command(Command::RemoveLimit(limit));
     }
 
+    /// Why a node would not take this agent's credentials or TLS settings, unless one has taken them since.
+    pub fn objection(&self) -> Option<String> {
+        self.objection.borrow().clone()
+    }
+
     pub fn shut_down(&self) {
         self.command(Command::ShutDown);
     }
@@ -115,7 +122,8 @@ impl Link {
         let (sender, commands) = mpsc::unbounded_channel();
         let (notify, notifications) = mpsc::channel(MAX_SLOTS_PER_AGENT);
         let groups = Groups::new(caps, move |pool| notify.try_send(pool).is_ok());
-        let handle = Handle { commands: sender, groups: groups.clone() };
+        let objection = watch::Sender::default();
+        let handle = Handle { commands: sender, groups: groups.clone(), objection: objection.subscribe() };
         let agent =
             Agent::new(SystemClock.now(), Config { pod, program, cancel_linger, groups, seed: high ^ low });
         // In an order of its own, so that a lost node's agents do not all go to the same other one.
@@ -132,6 +140,7 @@ impl Link {
                 tried_directly: None,
                 connection: Connection::None,
                 relay: None,
+                objection,
             },
             handle,
         )
@@ -182,6 +191,7 @@ impl Link {
         let now = SystemClock.now();
         match arrival {
             Ok(Arrival::Greeted(stream, hello)) => {
+                self.objection.send_replace(None);
                 // Skipping the relay halves a borrow's delay, but only addresses that the user gave are dialled.
                 let leader =
                     self.servers.iter().position(|server| server.address.as_str() == hello.leader_address);
@@ -202,6 +212,7 @@ impl Link {
             Ok(Arrival::Message(None)) => {}
             Err(failure) => match failure.downcast_ref::<Status>() {
                 Some(status) if matches!(status.code(), Code::Unauthenticated | Code::PermissionDenied) => {
+                    self.objection.send_replace(Some(status.message().into()));
                     self.agent.handle_denied(now, status.message())
                 }
                 status => {
@@ -211,7 +222,11 @@ impl Link {
                     {
                         self.relay = stream.relay.take();
                     }
-                    self.agent.handle_disconnected(now, &describe(&*failure))
+                    let cause = describe(&*failure);
+                    self.agent.handle_disconnected(now, &cause);
+                    if is_mismatch(&*failure) {
+                        self.objection.send_replace(Some(cause));
+                    }
                 }
             },
         }

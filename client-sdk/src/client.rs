@@ -57,6 +57,12 @@ impl Client {
         self.connection().is_ready()
     }
 
+    /// Why a node would not take this client's credentials or TLS settings. Internal to fleetcap.
+    #[doc(hidden)]
+    pub fn objection(&self) -> Option<String> {
+        self.connection().objection()
+    }
+
     /// The client's metrics in Prometheus's text format, to serve or to append to the application's own.
     pub fn metrics(&self) -> String {
         self.connection().metrics()

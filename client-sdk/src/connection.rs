@@ -120,6 +120,10 @@ impl Connection {
         !limits.shutting_down && limits.by_name.values().all(|used| admits(&used.limit.state.source))
     }
 
+    pub fn objection(&self) -> Option<String> {
+        self.link.as_ref()?.objection()
+    }
+
     pub fn metrics(&self) -> String {
         let (limits, links) = (self.all_limits(), self.links());
         let of_links = links.values().map(|(group, classes)| reading_of_link(group, classes));

@@ -14,6 +14,7 @@ mod router;
 mod routing;
 mod server;
 mod socket;
+mod starting;
 mod throttle;
 mod timeouts;
 mod tunnel;

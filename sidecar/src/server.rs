@@ -18,10 +18,9 @@ use crate::{
     route::Route,
     router::Router,
     routing::Entry,
+    starting::until_ready,
 };
 
-/// After this it is ready without a lease, so that an outage of the control plane keeps no application from starting.
-const FIRST_LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// For callers to read the end of their responses.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ADMIN_CONNECTIONS: usize = 64;
@@ -70,15 +69,7 @@ pub async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Re
     });
 
     let start = async {
-        let leases = async {
-            for bulkhead in &bulkheads {
-                // The SDK has logged why not.
-                let _ = bulkhead.wait_for_lease().await;
-            }
-        };
-        if timeout(FIRST_LEASE_TIMEOUT, leases).await.is_err() {
-            tracing::warn!("ready without a lease; until there is one, only an outage cap admits calls");
-        }
+        until_ready(&config.client, &bulkheads, &phase).await;
         phase.send_replace(Phase::Serving);
         std::future::pending().await
     };

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use fleetcap_transport::tls::Acceptor;
 use http::request::Parts;
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpStream},
     sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
@@ -26,7 +26,7 @@ use crate::{
     throttle::Throttle,
 };
 
-const BACKLOG: u32 = 4_096;
+const BACKLOG: i32 = 4_096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// A caller that takes no data for so long loses its connection. Its permit went with the route's timeout.
 const SEND_TIMEOUT: Duration = Duration::from_secs(600);
@@ -63,13 +63,7 @@ struct Connection<A> {
 }
 
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    bind().with_context(|| format!("cannot listen on {address}"))
+    fleetcap_transport::listen(address, BACKLOG).with_context(|| format!("cannot listen on {address}"))
 }
 
 impl Connections {

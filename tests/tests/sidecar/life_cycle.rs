@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use fleetcap_proto::v1::SetLimitRequest;
-use fleetcap_tests::real::{sidecar::Sidecar, web::*, *};
+use fleetcap_tests::real::{secured::*, sidecar::Sidecar, web::*, *};
 use rustix::process::Signal;
 
 use crate::{FLEETCAP, Rig, read_until, send_raw};
@@ -48,6 +48,31 @@ async fn it_gets_ready_with_no_control_plane_or_no_permits_and_lets_nothing_thro
     fleet.cluster.start().await.unwrap();
     fleet.set_cap(5).await;
     wait_for("a call", async || (early.get("/ms/0").await.status() == 200).then_some(())).await;
+}
+
+#[tokio::test]
+async fn it_is_not_ready_while_the_control_plane_says_no_and_once_ready_it_stays_so() {
+    let secured = Secured::start(FLEETCAP, 1).await;
+    let servers = secured.fleet.cluster.servers();
+    let [misspelt, stranger] = ["agent", "wrong"].map(|caller| {
+        Sidecar::start(FLEETCAP.as_ref(), &servers, &format!("--permits {}", secured.flags(caller)))
+    });
+    // One that has no answer gets ready by its own time limit, which has then passed for the others too.
+    stranger.until_probe("/healthz", 200).await;
+    misspelt.until_probe("/healthz", 200).await;
+    Sidecar::start(FLEETCAP.as_ref(), free_address().as_str(), "--permits").until_probe("/readyz", 200).await;
+    for (sidecar, words) in [(&misspelt, "unknown_limit"), (&stranger, "the token is not known")] {
+        let (status, body) = http_get(&sidecar.admin, "/readyz").await.unwrap();
+        assert!(status == 503 && body.contains(words), "{status} {body}");
+    }
+
+    secured.fleet.set_brief(5).await;
+    misspelt.until_probe("/readyz", 200).await;
+    std::fs::write(secured.authority.path("wrong.token"), token_of("agent")).unwrap();
+    stranger.until_probe("/readyz", 200).await;
+    std::fs::write(secured.authority.path("agent.token"), token_of("next")).unwrap();
+    until_logged(&stranger, &["lease lost"]).await;
+    assert_eq!(http_get(&stranger.admin, "/readyz").await.unwrap().0, 200);
 }
 
 #[tokio::test]
