@@ -7,12 +7,14 @@ mod backup;
 mod cluster;
 mod connection;
 mod demo;
+mod init;
 mod input;
 mod lease;
 mod limit;
 mod logging;
 mod output;
 mod paging;
+mod pki;
 mod run;
 mod serve;
 mod signals;
@@ -47,6 +49,8 @@ struct Cli {
 enum Command {
     /// Run a node of the control plane
     Serve(Box<serve::Args>),
+    /// Write the certificates, tokens and callers for a secure cluster, and print how to start it
+    Init(init::Args),
     /// Run a sidecar: a proxy, or a permit API, for programs in any language
     Agent(Box<agent::Args>),
     /// Run a command under a permit
@@ -138,6 +142,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Serve(args) => serve::run(*args).await,
+            Command::Init(args) => init::run(args),
             Command::Agent(args) => agent::run(*args).await,
             Command::Run(args) => return run::wrapper::run(args).await,
             Command::RunHolder { blocked, .. } => return run::holder::run(blocked).await,

@@ -4,6 +4,7 @@ mod applying;
 mod backups;
 mod dashboard;
 mod incidents;
+mod init;
 mod membership;
 mod roles;
 mod security;

@@ -1,0 +1,140 @@
+//! `fleetcap init`.
+
+use std::{
+    fs::{self, DirBuilder},
+    io::{self, Write},
+    net::{IpAddr, Ipv4Addr},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use anyhow::{Context, ensure};
+use fleetcap_control_plane::founding::Peer;
+use rustls::pki_types::ServerName;
+
+use crate::{
+    pki::{self, Authority},
+    serve::parse_peer,
+};
+
+const CALLERS: [(&str, &str); 4] =
+    [("nodes", "peer"), ("admin", "admin"), ("viewer", "viewer"), ("agent", "agent")];
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  fleetcap init secrets
+  fleetcap init secrets --peer 1=10.0.0.1:7400 --peer 2=10.0.0.2:7400 --peer 3=10.0.0.3:7400 --name fleetcap.example.com")]
+pub struct Args {
+    /// Where to write the files. It must be missing or empty
+    dir: PathBuf,
+    /// A node of the cluster. Give 1, 3 or 5
+    #[arg(long, value_name = "NAME=HOST:PORT", value_delimiter = ',', value_parser = parse_peer)]
+    #[arg(default_value = "1=127.0.0.1:7400,2=127.0.0.1:7410,3=127.0.0.1:7420")]
+    peer: Vec<Peer>,
+    /// Another host name or IP address by which clients reach the nodes, such as a load balancer's
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    name: Vec<String>,
+    /// Only replace node.pem and node.key, with the CA that is in the directory. Give the same --peer and --name
+    #[arg(long, requires = "peer")]
+    renew: bool,
+}
+
+pub fn run(Args { dir, peer: peers, name: mut names, renew }: Args) -> anyhow::Result<()> {
+    check(&peers)?;
+    names.extend(peers.iter().map(|peer| peer.address.host().into()));
+    for name in &names {
+        let is_valid = ServerName::try_from(name.trim_start_matches("*.")).is_ok();
+        ensure!(is_valid, "{name:?} is not a host's name or IP address; give one with no port");
+    }
+    let (now, key_file) = (SystemTime::now(), dir.join("ca.key"));
+    let authority = match renew {
+        true => fs::read_to_string(&key_file)
+            .map_err(Into::into)
+            .and_then(|key| Authority::from_key(&key))
+            .with_context(|| format!("cannot use {key_file:?}"))?,
+        false => Authority::new()?,
+    };
+    let node = authority.issue(names, now)?;
+    let mut files = vec![("node.key".into(), node.key), ("node.pem".into(), node.certificate)];
+    let next_steps = if renew {
+        "renewed node.pem and node.key for a year; copy them to every node, which needs no restart\n".into()
+    } else {
+        let is_empty = fs::read_dir(&dir).map_or(true, |mut entries| entries.next().is_none());
+        ensure!(is_empty, "{dir:?} is not empty, and was left as it is; choose another, or pass --renew");
+        files.extend([("ca.key".into(), authority.key()), ("ca.pem".into(), authority.root(now)?)]);
+        files.extend(pki::callers(&CALLERS)?);
+        commands(&std::path::absolute(&dir)?, &peers)?
+    };
+    write_privately(&dir, files).with_context(|| format!("cannot write to {dir:?}"))?;
+    Ok(io::stdout().write_all(next_steps.as_bytes())?)
+}
+
+fn check(peers: &[Peer]) -> anyhow::Result<()> {
+    ensure!([1, 3, 5].contains(&peers.len()), "--peer names {} nodes; name 1, 3 or 5", peers.len());
+    for (place, peer) in peers.iter().enumerate() {
+        let Peer { node_id, address } = peer;
+        ensure!((1..u16::MAX).contains(&address.port()), "--peer: {address} leaves no next port for HTTP");
+        for Peer { node_id: other_id, address: other } in &peers[..place] {
+            ensure!(other_id != node_id, "--peer names node {node_id:?} twice");
+            let is_apart = other.host() != address.host() || other.port().abs_diff(address.port()) > 1;
+            ensure!(
+                is_apart,
+                "--peer: {other} and {address} clash, since each node also takes the next port, for HTTP"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Each appears whole, and only its owner can read it.
+fn write_privately(dir: &Path, files: Vec<(String, String)>) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    files.into_iter().try_for_each(|(name, contents)| {
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(contents.as_bytes())?;
+        file.persist(dir.join(name)).map_err(|failure| failure.error)?.sync_all()
+    })
+}
+
+/// A shell script.
+fn commands(dir: &Path, peers: &[Peer]) -> anyhow::Result<String> {
+    let quoted = |text: &str| anyhow::Ok(shlex::try_quote(text)?.into_owned());
+    let file = |name| quoted(dir.join(name).to_str().context("the directory's name is not UTF-8")?);
+    let list = |show: fn(&Peer) -> String| quoted(&peers.iter().map(show).collect::<Vec<_>>().join(","));
+    let (ca, all) = (file("ca.pem")?, list(|peer| format!("{}={}", peer.node_id, peer.address))?);
+    let files = format!(
+        "--tls-cert {} --tls-key {} \\\n    --tls-ca {ca} --auth-file {}",
+        file("node.pem")?,
+        file("node.key")?,
+        file("callers.yaml")?
+    );
+    let mut script = String::from(
+        "# Copy the directory to the same place on each node's machine, but for ca.key: only --renew needs that.\n\
+         # The nodes' certificate lasts for a year. Start each node on its own machine:\n",
+    );
+    for Peer { node_id, address } in peers {
+        let loopback = match address.host() {
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            host => host.parse().ok().filter(IpAddr::is_loopback),
+        };
+        // Its address may be a NAT's, which the machine does not have.
+        let ip = loopback.unwrap_or(std::net::Ipv6Addr::UNSPECIFIED.into());
+        let [grpc, http] =
+            [0, 1].map(|step| quoted(&std::net::SocketAddr::new(ip, address.port() + step).to_string()));
+        script += &format!(
+            "fleetcap serve --node-id {node_id} --data-dir data-{node_id} --listen {} --http-listen {} \\\n    \
+             --peer {all} \\\n    {files} &\n",
+            grpc?, http?
+        );
+    }
+    Ok(script
+        + &format!(
+            "\n# Then use the cluster. Give pods ca.pem and agent.token, and the dashboard viewer.token as its password.\n\
+             export FLEETCAP_SERVER={} FLEETCAP_TLS_CA={ca}\n\
+             export FLEETCAP_TOKEN_FILE={}\n\
+             fleetcap cluster status\n",
+            list(|peer| peer.address.to_string())?,
+            file("admin.token")?
+        ))
+}
