@@ -19,7 +19,7 @@ use crate::{
 /// Apart from 1, for an error, and 2, for a wrong flag.
 const DIFFERED: u8 = 3;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(after_help = "Examples:
   fleetcap limit list --output yaml > limits.yaml
   fleetcap apply -f limits.yaml --prune --dry-run --exit-code")]
@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long)]
     exit_code: bool,
     #[command(flatten)]
-    client: ClientArgs,
+    pub client: ClientArgs,
 }
 
 pub async fn run(Args { file, dry_run, prune, exit_code, client }: Args) -> anyhow::Result<ExitCode> {

@@ -22,9 +22,9 @@ use crate::{
 #[command(after_help = "Example:\n  fleetcap backup limits-$(date +%F).backup")]
 pub struct BackupArgs {
     /// It must not exist yet
-    file: PathBuf,
+    pub file: PathBuf,
     #[command(flatten)]
-    server: ServerArgs,
+    pub server: ServerArgs,
 }
 
 #[derive(clap::Args)]

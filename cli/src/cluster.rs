@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     connection::{ClientArgs, explain},
-    output::{printable, seconds, table, to_std},
+    output::{printable, seconds, table, time, to_std},
     serve::{parse_node_id, parse_peer},
     values::Time,
 };
@@ -33,6 +33,9 @@ enum Command {
     /// Show the leader, and each member's role, reachability, lag and version
     #[command(after_help = "Example:\n  fleetcap cluster status --output json")]
     Status,
+    /// Show which certificate and callers each node has taken up, and when they last changed
+    #[command(after_help = "Example:\n  fleetcap cluster credentials")]
+    Credentials,
     /// Add a running node that has an empty data directory, or replace a lost one of the same name
     #[command(after_help = "Example:
   fleetcap serve --node-id 4 --listen 127.0.0.1:7440 --http-listen 127.0.0.1:7441 --data-dir data-4 --join 127.0.0.1:7400 &
@@ -67,6 +70,10 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
     match command {
         Command::Status => {
             output.print(service.get_status(GetStatusRequest {}).await.map_err(explain)?.get_ref(), describe)
+        }
+        Command::Credentials => {
+            let status = service.get_status(GetStatusRequest {}).await.map_err(explain)?;
+            output.print(status.get_ref(), describe_credentials)
         }
         Command::Add { node: Peer { node_id, address }, wait: Time(wait) } => {
             let request = AddMemberRequest { node_id: node_id.clone(), address: address.to_string() };
@@ -115,7 +122,25 @@ pub async fn run(Args { command, client: ClientArgs { server, output } }: Args) 
     }
 }
 
-fn describe(status: &GetStatusResponse) -> String {
+fn describe_credentials(status: &GetStatusResponse) -> String {
+    let row = |member: &Member| {
+        // What a silent node last said may be out of date.
+        let Some(now) = member.credentials.as_ref().filter(|_| member.reachable()) else {
+            return std::array::from_fn(
+                |column| if column == 0 { member.node_id.clone() } else { "?".into() },
+            );
+        };
+        let [roots, callers, tokens] = [now.roots, now.callers, now.tokens].map(|count| count.to_string());
+        let (serial, expiry) = (now.certificate_serial.clone(), time(now.certificate_expiry));
+        [member.node_id.clone(), time(now.changed), callers, tokens, roots, expiry, serial]
+    };
+    table(
+        ["NODE", "CHANGED", "CALLERS", "TOKENS", "ROOTS", "EXPIRES", "SERIAL"],
+        status.members.iter().map(row),
+    )
+}
+
+pub fn describe(status: &GetStatusResponse) -> String {
     let leader =
         if status.leader.is_empty() { "no leader".into() } else { format!("leader {}", status.leader) };
     let restored = status

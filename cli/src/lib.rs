@@ -9,6 +9,7 @@ mod connection;
 mod demo;
 mod init;
 mod input;
+mod kubernetes;
 mod lease;
 mod limit;
 mod logging;
@@ -79,6 +80,9 @@ enum Command {
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(fleetcap completions bash)")]
     Completions { shell: clap_complete::Shell },
+    /// The Helm chart's jobs. Not a stable interface.
+    #[command(hide = true, subcommand)]
+    Chart(kubernetes::jobs::Job),
     /// The demo's vendor, on its own. Not a stable interface.
     #[command(hide = true)]
     DemoVendor { listen: values::Listen },
@@ -143,6 +147,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         match command {
             Command::Serve(args) => serve::run(*args).await,
             Command::Init(args) => init::run(args),
+            Command::Chart(job) => kubernetes::jobs::run(job).await,
             Command::Agent(args) => agent::run(*args).await,
             Command::Run(args) => return run::wrapper::run(args).await,
             Command::RunHolder { blocked, .. } => return run::holder::run(blocked).await,

@@ -85,7 +85,7 @@ mod tests {
         let answer = |identity| IdentifyResponse {
             identity: Some(identity),
             peers: names.to_vec(),
-            members: Vec::new(),
+            ..Default::default()
         };
         let answers: Vec<_> = peers.iter().zip(nodes.clone().map(|identity| identity.map(answer))).collect();
         decide(nodes[0].as_ref().unwrap(), &answers)

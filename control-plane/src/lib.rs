@@ -25,8 +25,10 @@ pub mod leader;
 #[deny(clippy::disallowed_methods, clippy::disallowed_types)]
 mod ledger;
 mod listener;
+mod plain_text;
 #[deny(clippy::disallowed_methods, clippy::disallowed_types)]
 mod pushback;
+pub mod registry;
 #[deny(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod replica;
 mod runtime;

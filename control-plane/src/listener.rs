@@ -11,22 +11,22 @@ use std::{
 
 use axum::{extract::connect_info, serve::IncomingStream};
 use fleetcap_transport::{
-    Address,
+    Address, listen,
     tls::{Acceptor, Socket},
 };
 use rustix::process::{Resource, getrlimit};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpSocket, TcpStream, lookup_host},
+    net::{TcpStream, lookup_host},
     sync::mpsc,
     time::{Instant, Sleep, sleep_until, timeout_at},
 };
 use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 
-use crate::auth::Visitor;
+use crate::{auth::Visitor, plain_text};
 
 /// A whole fleet dials at once after an election.
-const BACKLOG: u32 = 4_096;
+const BACKLOG: i32 = 4_096;
 const RESERVED_DESCRIPTORS: u64 = 64;
 /// For the handshake and, with authentication, for a request that shows whose connection it is.
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,10 +60,7 @@ impl Listener {
         if !found.ip().is_loopback() && admission == Admission::Authenticated && tls.is_none() {
             tracing::warn!(%address, "tokens cross the network in the clear; pass --tls-cert unless something else encrypts it");
         }
-        let socket = if found.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(found)?;
-        let (mut listener, (ready, connections)) = (socket.listen(BACKLOG)?, mpsc::channel(64));
+        let (mut listener, (ready, connections)) = (listen(found, BACKLOG)?, mpsc::channel(64));
         let address = listener.local_addr()?;
         tokio::spawn(async move {
             loop {
@@ -95,6 +92,7 @@ async fn greet(
     let deadline = Instant::now() + STRANGER_TIMEOUT;
     let (socket, names) = match tls {
         Some(tls) => {
+            let socket = timeout_at(deadline, Box::pin(plain_text::turn_away(socket))).await.ok()??;
             let handshake = timeout_at(deadline, Box::pin(tls.accept(socket))).await.ok()?;
             handshake.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed")).ok()?
         }

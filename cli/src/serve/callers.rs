@@ -44,6 +44,8 @@ struct Entry {
     token_env: Option<String>,
     #[serde(default, alias = "certificate-names", alias = "certificateNames")]
     certificate_names: Vec<String>,
+    #[serde(default, alias = "service-accounts", alias = "serviceAccounts")]
+    service_accounts: Vec<String>,
     /// A key that is there with nothing after it confines the caller to nothing, and does not free it.
     #[serde(default, deserialize_with = "listed")]
     limits: Option<BTreeSet<String>>,
@@ -59,14 +61,20 @@ struct Entry {
     max_keys: Option<usize>,
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Callers> {
+/// Several files are read as one list.
+pub fn read(paths: &[PathBuf]) -> anyhow::Result<Callers> {
+    let mut principals = Vec::new();
+    paths.iter().try_for_each(|path| read_into(&mut principals, path))?;
+    Ok(Callers(principals))
+}
+
+fn read_into(principals: &mut Vec<Principal>, path: &Path) -> anyhow::Result<()> {
     let File { callers } = yaml::read(path)?;
     ensure!(
         (1..=MAX_CALLERS).contains(&callers.len()),
         "{}: callers: give 1 to {MAX_CALLERS}",
         path.display()
     );
-    let mut principals = Vec::<Principal>::new();
     for (index, entry) in callers.into_iter().enumerate() {
         let place = format!("{}: callers[{index}]", yaml::place_of(path, &entry));
         let principal = entry.value.check(path.parent().unwrap_or(path)).context(place.clone())?;
@@ -75,7 +83,7 @@ pub fn read(path: &Path) -> anyhow::Result<Callers> {
         }
         principals.push(principal);
     }
-    Ok(Callers(principals))
+    Ok(())
 }
 
 impl Entry {
@@ -93,9 +101,13 @@ impl Entry {
             tokens.push(token.parse().map_err(Error::msg).context("token_env")?);
         }
         ensure!(
-            !tokens.is_empty() || !self.certificate_names.is_empty(),
-            "give token_file, token_env or certificate_names"
+            !tokens.is_empty() || !self.certificate_names.is_empty() || !self.service_accounts.is_empty(),
+            "give token_file, token_env, certificate_names or service_accounts"
         );
+        for account in &self.service_accounts {
+            let remedy = "use NAMESPACE/NAME, or NAMESPACE/* for all of a namespace's";
+            ensure!(is_service_account(account), "service_accounts: {account:?} is not allowed; {remedy}");
+        }
         for (key, names) in [("limits", &self.limits), ("classes", &self.classes)] {
             ensure!(role == Role::Agent || names.is_none(), "{key}: only an agent can be confined");
             for name in names.iter().flatten().filter(|name| key == "limits" || !name.is_empty()) {
@@ -115,8 +127,15 @@ impl Entry {
             max_connections: self.max_connections.map_or(DEFAULT_MAX_CONNECTIONS, NonZero::get),
             max_streams: self.max_streams.map_or(DEFAULT_MAX_STREAMS, NonZero::get),
         };
-        Ok(Principal::new(caller, tokens, self.certificate_names))
+        Ok(Principal::new(caller, tokens, self.certificate_names, self.service_accounts))
     }
+}
+
+fn is_service_account(text: &str) -> bool {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+    };
+    text.split_once('/').is_some_and(|(namespace, name)| is_name(namespace) && (name == "*" || is_name(name)))
 }
 
 fn listed<'de, D: serde::Deserializer<'de>>(yaml: D) -> Result<Option<BTreeSet<String>>, D::Error> {

@@ -1,17 +1,21 @@
 //! `fleetcap serve`.
 
-mod callers;
+pub mod callers;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
-use anyhow::Context;
-use fleetcap_control_plane::{founding::Peer, server};
+use anyhow::{Context, ensure};
+use fleetcap_control_plane::{founding::Peer, registry::Registry, server};
 use fleetcap_proto::{BadName, LimitName};
 use fleetcap_transport::{Address, Reloading, tls::Identity};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
 
-use crate::logging::{self, LogFormat};
+use crate::{
+    kubernetes::{self, Api, Release},
+    logging::{self, LogFormat},
+    values::Time,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -50,6 +54,12 @@ pub struct Args {
     /// Where other nodes reach this one [default: its own --peer, or --listen]
     #[arg(long, env = "FLEETCAP_SERVE_ADVERTISE", value_name = "HOST:PORT")]
     advertise: Option<Address>,
+    /// Take the members from this StatefulSet. It is for the Helm chart, and is not a stable interface
+    #[arg(long, hide = true, conflicts_with_all = ["peer", "join"])]
+    stateful_set: Option<String>,
+    /// On SIGTERM, go on for up to this long while the others would have no quorum without this node
+    #[arg(long, env = "FLEETCAP_SERVE_STOP_WAIT", value_name = "DURATION", default_value = "0s")]
+    stop_wait: Time,
     /// Serve TLS on both ports with this certificate, and show it to other nodes
     #[arg(long, env = "FLEETCAP_SERVE_TLS_CERT", value_name = "PEM", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -59,9 +69,12 @@ pub struct Args {
     /// The roots of other nodes' certificates, and of clients'
     #[arg(long, env = "FLEETCAP_SERVE_TLS_CA", value_name = "PEM", requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
-    /// A YAML file of callers and their roles. With it, nobody else is let in
+    /// A YAML file of callers and their roles. With it, nobody else is let in. Give it again for more files
     #[arg(long, env = "FLEETCAP_SERVE_AUTH_FILE", value_name = "FILE")]
-    auth_file: Option<PathBuf>,
+    auth_file: Vec<PathBuf>,
+    /// In a Kubernetes pod: take service-account tokens that are for this audience
+    #[arg(long, env = "FLEETCAP_SERVE_TOKEN_AUDIENCE", value_name = "NAME", requires = "auth_file")]
+    token_audience: Option<String>,
     /// Listen beyond loopback with no --auth-file, although whoever can connect can then change any limit
     #[arg(long, env = "FLEETCAP_SERVE_ALLOW_UNAUTHENTICATED")]
     allow_unauthenticated: bool,
@@ -79,8 +92,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let libraries = if args.log_level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::WARN };
     logging::start(args.log_format, args.log_level, libraries);
     raise_open_file_limit();
-    let read_callers =
-        |path: PathBuf| Reloading::new(move || callers::read(&path).map_err(|error| format!("{error:#}")));
+    let (has_callers, has_audience) = (!args.auth_file.is_empty(), args.token_audience.is_some());
+    let read_callers = move || {
+        let callers = callers::read(&args.auth_file)?;
+        ensure!(
+            has_audience || !callers.has_service_accounts(),
+            "a caller has service_accounts; pass --token-audience"
+        );
+        Ok(callers)
+    };
+    let callers =
+        has_callers.then(|| Reloading::new(move || read_callers().map_err(|error| format!("{error:#}"))));
+    let registry =
+        |name| anyhow::Ok(Arc::new(kubernetes::PodRegistry::new(Release::new(name)?)) as Arc<dyn Registry>);
+    let service_accounts = |audience| anyhow::Ok(kubernetes::follow_issuer(Api::in_pod()?, audience));
     let config = server::Config {
         node_id: args.node_id,
         listen: args.listen,
@@ -90,9 +115,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         data_dir: args.data_dir,
         peers: args.peer,
         join: args.join,
+        registry: args.stateful_set.map(registry).transpose()?,
+        stop_wait: args.stop_wait.0,
         tls: args.tls_cert.zip(args.tls_key).map(|(cert, key)| Identity { cert, key }),
         tls_ca: args.tls_ca,
-        callers: args.auth_file.map(read_callers).transpose().map_err(anyhow::Error::msg)?,
+        callers: callers.transpose().map_err(anyhow::Error::msg)?,
+        service_accounts: args
+            .token_audience
+            .map(service_accounts)
+            .transpose()
+            .context("--token-audience")?,
         allow_unauthenticated: args.allow_unauthenticated,
     };
     Ok(server::serve(config, stop).await?)

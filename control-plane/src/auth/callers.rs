@@ -17,6 +17,8 @@ pub struct Principal {
     caller: Arc<Caller>,
     tokens: Vec<(Token, Digest)>,
     certificate_names: Vec<String>,
+    /// Each is `NAMESPACE/NAME` or `NAMESPACE/*`.
+    service_accounts: Vec<String>,
 }
 
 #[derive(PartialEq)]
@@ -48,9 +50,14 @@ impl Digest {
 }
 
 impl Principal {
-    pub fn new(caller: Caller, tokens: Vec<Token>, certificate_names: Vec<String>) -> Self {
+    pub fn new(
+        caller: Caller,
+        tokens: Vec<Token>,
+        certificate_names: Vec<String>,
+        service_accounts: Vec<String>,
+    ) -> Self {
         let tokens = tokens.into_iter().map(|token| (token.clone(), Digest::of(token.as_bytes()))).collect();
-        Self { caller: Arc::new(caller), tokens, certificate_names }
+        Self { caller: Arc::new(caller), tokens, certificate_names, service_accounts }
     }
 
     /// Why the two could be taken for each other, if they could.
@@ -60,6 +67,9 @@ impl Principal {
             () if self.tokens.iter().any(|token| other.tokens.contains(token)) => Some("token"),
             () if self.certificate_names.iter().any(|name| other.certificate_names.contains(name)) => {
                 Some("certificate name")
+            }
+            () if self.service_accounts.iter().any(|name| other.service_accounts.contains(name)) => {
+                Some("service account")
             }
             () => None,
         }
@@ -73,6 +83,14 @@ impl Principal {
 impl Callers {
     pub fn peers(&self) -> impl Iterator<Item = &Principal> {
         self.0.iter().filter(|principal| principal.caller.role == Role::Peer)
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.0.iter().map(|principal| principal.tokens.len()).sum()
+    }
+
+    pub fn has_service_accounts(&self) -> bool {
+        self.0.iter().any(|principal| !principal.service_accounts.is_empty())
     }
 
     /// Every token is compared, in constant time, whether or not one has matched.
@@ -95,6 +113,13 @@ impl Callers {
             .0
             .iter()
             .find(|principal| principal.certificate_names.iter().any(|name| names.contains(name)));
+        found.map(|principal| &principal.caller)
+    }
+
+    /// One that names the account comes before one that names its whole namespace.
+    pub(super) fn by_service_account(&self, account: &str) -> Option<&Arc<Caller>> {
+        let with = |name: &str| self.0.iter().find(|it| it.service_accounts.iter().any(|its| its == name));
+        let found = with(account).or_else(|| with(&format!("{}/*", account.split_once('/')?.0)));
         found.map(|principal| &principal.caller)
     }
 

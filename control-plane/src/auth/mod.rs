@@ -2,6 +2,7 @@
 
 mod callers;
 mod quotas;
+mod service_accounts;
 
 use std::{
     future::pending,
@@ -19,6 +20,7 @@ use tonic::Status;
 use callers::Digest;
 pub use callers::{Caller, Callers, Principal, Role};
 use quotas::{Kind, QuotaGuard, Quotas};
+pub use service_accounts::ServiceAccounts;
 
 use crate::leader::Access;
 
@@ -29,6 +31,7 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Guard {
     /// `None` when there is no authentication.
     callers: Option<watch::Receiver<Arc<Callers>>>,
+    service_accounts: Option<Arc<ServiceAccounts>>,
     quotas: Arc<Quotas>,
 }
 
@@ -57,13 +60,18 @@ struct Granted {
 
 struct Proof {
     token: Option<Digest>,
+    /// Whose the token was when it was shown. A stream outlasts it, so that it does not depend on the API server.
+    service_account: Option<String>,
     certificate_names: Arc<[String]>,
     relayed_for: Option<String>,
 }
 
 impl Guard {
     /// The task that reloads the callers ends with the guard.
-    pub fn start(source: Option<Arc<Reloading<Callers>>>) -> Self {
+    pub fn start(
+        source: Option<Arc<Reloading<Callers>>>,
+        service_accounts: Option<Arc<ServiceAccounts>>,
+    ) -> Self {
         let follow = |source: Arc<Reloading<Callers>>| {
             let (current, callers) = watch::channel(source.get());
             tokio::spawn(async move {
@@ -78,11 +86,15 @@ impl Guard {
             });
             callers
         };
-        Self { callers: source.map(follow), quotas: Arc::default() }
+        Self { callers: source.map(follow), service_accounts, quotas: Arc::default() }
     }
 
     pub fn is_on(&self) -> bool {
         self.callers.is_some()
+    }
+
+    pub fn callers(&self) -> Option<Arc<Callers>> {
+        self.callers.as_ref().map(|callers| callers.borrow().clone())
     }
 
     /// What this node shows to the others, if peers are known by a token.
@@ -95,14 +107,20 @@ impl Guard {
 
     pub fn admit(&self, headers: &HeaderMap, visitor: &Visitor, roles: &[Role]) -> Result<Pass, Status> {
         let Some(mut callers) = self.callers.clone() else { return Ok(Pass::default()) };
+        let known = callers.borrow_and_update().clone();
+        let token = headers.get(AUTHORIZATION).map(|value| token_in(value.to_str().unwrap_or_default()));
+        let service_account = match (&token, &self.service_accounts) {
+            (Some(token), Some(accounts)) if known.by_token(&Digest::of(token)).is_none() => {
+                accounts.verify(token)?
+            }
+            _ => None,
+        };
         let proof = Proof {
-            token: headers
-                .get(AUTHORIZATION)
-                .map(|value| Digest::of(&token_in(value.to_str().unwrap_or_default()))),
+            token: token.as_deref().map(Digest::of),
+            service_account,
             certificate_names: visitor.certificate_names.clone(),
             relayed_for: headers.get(RELAYED).map(|name| name.to_str().unwrap_or_default().into()),
         };
-        let known = callers.borrow_and_update().clone();
         let (connected, caller) = proof.check(&known)?;
         if visitor.quota.get().is_none() {
             let _ = visitor.quota.set(self.quotas.take(&connected, Kind::Connection)?);
@@ -122,14 +140,17 @@ impl Guard {
 impl Proof {
     /// Who is connected, and whom the request is from.
     fn check(&self, callers: &Callers) -> Result<(Arc<Caller>, Arc<Caller>), Status> {
-        let connected = match &self.token {
-            Some(token) => callers.by_token(token).ok_or("the token is not known"),
-            None if self.certificate_names.is_empty() => {
-                Err("show a bearer token or a client certificate; see FLEETCAP_TOKEN")
+        let connected = match (&self.service_account, &self.token) {
+            (Some(account), _) => callers.by_service_account(account).ok_or_else(|| {
+                format!("no caller has the service account {account:?}; add it to the callers")
+            }),
+            (None, Some(token)) => callers.by_token(token).ok_or_else(|| "the token is not known".into()),
+            (None, None) if self.certificate_names.is_empty() => {
+                Err("show a bearer token or a client certificate; see FLEETCAP_TOKEN".into())
             }
-            None => callers
+            (None, None) => callers
                 .by_certificate(&self.certificate_names)
-                .ok_or("no caller has a name in that certificate"),
+                .ok_or_else(|| "no caller has a name in that certificate".into()),
         };
         let connected = connected.map_err(Status::unauthenticated)?;
         let caller = match &self.relayed_for {

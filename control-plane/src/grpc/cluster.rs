@@ -159,7 +159,7 @@ impl Api {
     }
 
     /// Gives what would add the node at an address, if that is the one meant and can be added.
-    async fn vet_newcomer(&self, name: &str, address: &Address) -> Result<Goal, Fault> {
+    pub(super) async fn vet_newcomer(&self, name: &str, address: &Address) -> Result<Goal, Fault> {
         let refuse = |problem: String| Err(Fault::Precondition(problem));
         let own = self.node.directory().address(self.node.introduction.raft_id);
         if own.is_none() {
@@ -171,7 +171,8 @@ impl Api {
             Ok(answer) => answer,
             Err(cause) => {
                 return refuse(format!(
-                    "address: the leader cannot reach {address} ({cause}); start the node first, with --join"
+                    "address: the leader cannot reach {address} ({cause}); start the node with --join if it \
+                     is not running, and try again in 30 s if its name is new, since DNS may have cached its absence"
                 ));
             }
         };

@@ -1,6 +1,7 @@
 //! The gRPC services.
 
 mod cluster;
+mod enrol;
 mod entrance;
 mod hold;
 mod leases;

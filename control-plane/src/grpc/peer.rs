@@ -1,6 +1,6 @@
 //! `PeerService`: what other nodes call.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use fleetcap_proto::{
     Version,
@@ -19,7 +19,12 @@ const SNAPSHOT_PIECE_TIMEOUT: Duration = Duration::from_secs(10);
 #[tonic::async_trait]
 impl PeerService for Api {
     async fn identify(&self, _: Request<IdentifyRequest>) -> Result<Response<IdentifyResponse>, Status> {
-        Ok(Response::new(self.node.identity.borrow().clone()))
+        let is_unavailable = self.node.is_going.load(SeqCst) || self.node.readiness().is_err();
+        Ok(Response::new(IdentifyResponse { is_unavailable, ..self.node.identity.borrow().clone() }))
+    }
+
+    async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolResponse>, Status> {
+        self.enrol_node(request).await
     }
 
     async fn deliver(&self, request: Request<DeliverRequest>) -> Result<Response<DeliverResponse>, Status> {
@@ -72,8 +77,15 @@ impl Api {
     }
 
     async fn take_in(&self, bytes: &[u8], version: Version) -> Result<(), Status> {
-        let message = protobuf::Message::parse_from_bytes(bytes)
+        let message: raft::prelude::Message = protobuf::Message::parse_from_bytes(bytes)
             .map_err(|problem| Status::invalid_argument(format!("not a Raft message: {problem}")))?;
+        // A stale name can lead to another member, which has taken over an IP address. The sender must look again.
+        if message.to != self.node.introduction.raft_id {
+            return Err(Status::failed_precondition(format!(
+                "the node at that address is {:?}",
+                self.node.id()
+            )));
+        }
         let input = PeerInput::Message(Box::new(message), version);
         self.node.peer_inputs.send(input).await.map_err(|_| Status::unavailable("the node is shutting down"))
     }

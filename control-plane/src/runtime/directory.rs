@@ -7,6 +7,7 @@ use fleetcap_proto::{
     v1,
 };
 use fleetcap_transport::Address;
+use prost::Message;
 
 use crate::{founding::Peer, state::Member};
 
@@ -30,6 +31,7 @@ struct Heard {
     release: String,
     http_listen: Option<SocketAddr>,
     stands_alone: bool,
+    credentials: Option<v1::NodeCredentials>,
 }
 
 impl Directory {
@@ -75,6 +77,7 @@ impl Directory {
                     release: sender.version.chars().take(40).collect(),
                     stands_alone: sender.stands_alone,
                     http_listen: sender.http_listen.parse().ok(),
+                    credentials: sender.credentials.as_deref().and_then(|bytes| Message::decode(bytes).ok()),
                 },
             );
         }
@@ -106,7 +109,7 @@ impl Directory {
 
     /// What is known here of a member, for people.
     pub fn describe(&self, id: u64) -> v1::Member {
-        let Heard { release, stands_alone, http_listen, .. } =
+        let Heard { release, stands_alone, http_listen, credentials, .. } =
             self.heard.get(&id).cloned().unwrap_or_default();
         let address = self.address(id).map(|address| address.to_string()).unwrap_or_default();
         let http_address = http_listen.and_then(|listen| match listen.ip().is_unspecified() {
@@ -117,6 +120,7 @@ impl Directory {
             address,
             http_address: http_address.unwrap_or_default(),
             version: release,
+            credentials,
             stands_alone: stands_alone && self.members.len() > 1,
             ..Default::default()
         }

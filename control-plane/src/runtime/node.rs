@@ -1,7 +1,10 @@
 //! How the gRPC and HTTP handlers reach the task that owns the replica.
 
 use std::{
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
@@ -12,17 +15,18 @@ use fleetcap_proto::{
     v1::{GetStatusResponse, HoldResponse, ToLeader},
     version::{self, Spoken},
 };
-use fleetcap_transport::{Address, Channel, Credentials, Reloading, describe};
+use fleetcap_transport::{Address, Channel, Credentials, Lookup, Reloading, describe};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::{Status, metadata::MetadataMap};
 
-use super::{certificates::Expiry, directory::Directory, metrics::Metrics, watchers::Subscription};
+use super::{certificates::Certificates, directory::Directory, metrics::Metrics, watchers::Subscription};
 use crate::{
     auth::Guard,
     consensus::PeerInput,
     fault::Fault,
     leader::{Access, StreamId},
+    registry::Registry,
     replica::{Replica, Reply, Request},
 };
 
@@ -37,7 +41,12 @@ pub struct Node {
     /// What it shows to the other nodes, and tells them of itself.
     pub credentials: Credentials,
     pub introduction: Sender,
-    pub certificates: Option<Arc<Reloading<Expiry>>>,
+    pub certificates: Option<Arc<Reloading<Certificates>>>,
+    /// An encoded `NodeCredentials`.
+    pub credentials_in_use: Mutex<Option<Vec<u8>>>,
+    pub registry: Option<Arc<dyn Registry>>,
+    /// It is about to stop, or is asking the others whether it may.
+    pub is_going: AtomicBool,
     pub directory: Mutex<Directory>,
     pub inputs: mpsc::Sender<Input>,
     /// Apart from the rest, so that a crowd of agents cannot delay a heartbeat.
@@ -114,8 +123,29 @@ impl Node {
 
     /// The cluster as this node sees it.
     pub async fn status(&self) -> Option<GetStatusResponse> {
-        let directory = self.directory().clone();
+        let mut directory = self.directory().clone();
+        directory.note(&self.as_sender());
         self.inspect(move |replica, now| replica.status(now, |id| directory.describe(id))).await
+    }
+
+    pub fn id(&self) -> String {
+        self.identity.borrow().identity.as_ref().map(|identity| identity.node_id.clone()).unwrap_or_default()
+    }
+
+    pub fn as_sender(&self) -> Sender {
+        Sender { credentials: self.credentials_in_use.lock().clone(), ..self.introduction.clone() }
+    }
+
+    /// What keeps it from joining its cluster.
+    pub fn note_obstacle(&self, obstacle: String) {
+        let phase = Phase::Founding(obstacle.clone());
+        if self.phase.send_replace(phase.clone()) != phase {
+            tracing::warn!("{}", obstacle.replace('\n', "; "));
+        }
+    }
+
+    pub fn lookup(&self) -> Lookup {
+        self.registry.as_ref().map(|registry| registry.lookup()).unwrap_or_default()
     }
 
     pub fn directory(&self) -> MutexGuard<'_, Directory> {
@@ -134,7 +164,7 @@ impl Node {
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .http2_keep_alive_interval(Duration::from_secs(2))
             .keep_alive_timeout(Duration::from_secs(3));
-        self.credentials.channel(endpoint, address)
+        self.credentials.channel_by(self.lookup(), endpoint, address)
     }
 
     /// A request that carries the log. A node that is too old for that refuses it, and says why.

@@ -82,7 +82,7 @@ impl Peers {
 
 async fn deliver(node: Arc<Node>, to: u64, address: Address, mut queue: mpsc::Receiver<Vec<u8>>) {
     let cluster_id = node.cluster_id().unwrap_or_default();
-    let (resolver, mut connected, mut failures) = (Resolver::new(address.clone()), None, 0);
+    let (resolver, mut connected, mut failures) = (Resolver::by(node.lookup(), address.clone()), None, 0);
     // A refusal is logged even if the peer was already down, since it says what to mend.
     let mut last_was_refusal = None;
     let mut messages = Vec::new();
@@ -90,7 +90,7 @@ async fn deliver(node: Arc<Node>, to: u64, address: Address, mut queue: mpsc::Re
         let request = DeliverRequest {
             cluster_id,
             messages: std::mem::take(&mut messages),
-            sender: Some(node.introduction.clone()),
+            sender: Some(node.as_sender()),
         };
         let attempt = async {
             let client = match &mut connected {

@@ -115,9 +115,9 @@ fn register_node(
         "When the certificate that this node serves expires, and the last of the roots that it trusts.";
     let expiry =
         IntGaugeVec::new(Opts::new("fleetcap_certificate_expiry_timestamp_seconds", help), &["kind"])?;
-    if let Some(times) = node.certificates.as_ref().map(|certificates| certificates.get()) {
-        expiry.with_label_values(&["node"]).set(times.own);
-        times.roots.inspect(|time| expiry.with_label_values(&["roots"]).set(*time));
+    if let Some(certificates) = node.certificates.as_ref().map(|certificates| certificates.get()) {
+        expiry.with_label_values(&["node"]).set(certificates.own_expiry());
+        certificates.roots_expiry().inspect(|time| expiry.with_label_values(&["roots"]).set(*time));
     }
     registry.register(Box::new(expiry))
 }

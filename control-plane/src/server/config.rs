@@ -1,6 +1,6 @@
 //! What a node is told, and whether that fits together.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use fleetcap_proto::internal::Identity;
 use fleetcap_transport::{
@@ -8,7 +8,13 @@ use fleetcap_transport::{
     tls::{self, Acceptor, ClientCertificates},
 };
 
-use crate::{auth::Callers, founding::Peer, listener::Admission, runtime::certificates::Expiry};
+use crate::{
+    auth::{Callers, ServiceAccounts},
+    founding::Peer,
+    listener::Admission,
+    registry::Registry,
+    runtime::certificates::Certificates,
+};
 
 pub struct Config {
     /// By default the one in the data directory.
@@ -23,10 +29,15 @@ pub struct Config {
     pub peers: Vec<Peer>,
     /// Members of a cluster that this node is to be added to.
     pub join: Vec<Address>,
+    /// It takes the place of those two.
+    pub registry: Option<Arc<dyn Registry>>,
+    /// How long a stop waits for the cluster to be able to spare the node.
+    pub stop_wait: Duration,
     pub tls: Option<tls::Identity>,
     /// The roots of other nodes' certificates, and of clients'.
     pub tls_ca: Option<PathBuf>,
     pub callers: Option<Arc<Reloading<Callers>>>,
+    pub service_accounts: Option<Arc<ServiceAccounts>>,
     pub allow_unauthenticated: bool,
 }
 
@@ -56,7 +67,7 @@ impl Config {
             stored.cluster.iter().flat_map(|cluster| &cluster.founders).map(|f| &f.node_id).collect();
         Err(if let Some(given) = self.node_id.as_ref().filter(|given| **given != stored.node_id) {
             format!("--node-id is {given:?}, but the data directory belongs to node {:?}", stored.node_id)
-        } else if founders.len() > 1 && !self.has_company() {
+        } else if founders.len() > 1 && self.stands_alone() {
             // It would found a cluster of its own once its disk was lost.
             format!("the data directory belongs to a cluster of {founders:?}; pass --peer or --join")
         } else {
@@ -64,8 +75,12 @@ impl Config {
         })
     }
 
-    /// Whether it would refuse to found a cluster by itself.
-    pub(super) fn has_company(&self) -> bool {
+    /// Whether it would found a cluster without asking anyone.
+    pub(super) fn stands_alone(&self) -> bool {
+        !self.has_company() && self.registry.is_none()
+    }
+
+    fn has_company(&self) -> bool {
         self.peers.len() > 1 || !self.join.is_empty()
     }
 
@@ -100,10 +115,10 @@ impl Config {
         self.tls.clone().map(|identity| Acceptor::new(identity, clients, protocols)).transpose()
     }
 
-    pub(super) fn certificates(&self) -> Result<Option<Arc<Reloading<Expiry>>>, String> {
+    pub(super) fn certificates(&self) -> Result<Option<Arc<Reloading<Certificates>>>, String> {
         let Some(identity) = self.tls.clone() else { return Ok(None) };
         let roots = self.tls_ca.clone();
-        Reloading::new(move || Expiry::read(&identity, roots.as_deref())).map(Some)
+        Reloading::new(move || Certificates::read(&identity, roots.as_deref())).map(Some)
     }
 
     /// A node shows the others the certificate that it serves with.

@@ -1,7 +1,10 @@
 //! A node from start to stop.
 
 mod config;
+mod credentials;
+mod enrolling;
 mod joining;
+mod leaving;
 mod moves;
 
 use std::{
@@ -59,6 +62,8 @@ pub enum Error {
     Disk(io::Error),
     #[error("stopping after an internal error: {0}")]
     Internal(String),
+    #[error("stopping, because this node was removed and is wanted again; its next start is as a new member")]
+    StartAfresh,
 }
 
 /// Runs a node until `stop` completes, or it cannot safely go on.
@@ -67,7 +72,7 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
     config.check().map_err(Error::Flags)?;
     let grpc_listener = listen(&config, &config.listen, &["h2"]).await?;
     let http_listener = listen(&config, &config.http_listen, &["http/1.1"]).await?;
-    let guard = Guard::start(config.callers.clone());
+    let guard = Guard::start(config.callers.clone(), config.service_accounts.clone());
     let credentials =
         config.credentials().and_then(|it| it.with_token(guard.peer_token())).map_err(Error::Flags)?;
     let unusable = |error| Error::DataDir(config.data_dir.clone(), error);
@@ -89,17 +94,21 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
             raft_id: dir.identity.raft_id,
             address,
             version: env!("CARGO_PKG_VERSION").into(),
-            stands_alone: !config.has_company(),
+            stands_alone: config.stands_alone(),
             http_listen: http_listener.address.to_string(),
+            credentials: None,
         },
         certificates: config.certificates().map_err(Error::Flags)?,
+        credentials_in_use: Default::default(),
+        registry: config.registry.clone(),
+        is_going: false.into(),
         directory: Default::default(),
         inputs,
         peer_inputs,
         identity: watch::Sender::new(IdentifyResponse {
             identity: Some(dir.identity.clone()),
             peers,
-            members: Vec::new(),
+            ..Default::default()
         }),
         phase: watch::Sender::new(Phase::Founding("this node is starting".into())),
         leadership: watch::Sender::new(Leadership::Unknown),
@@ -108,6 +117,13 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
         metrics: Metrics::new().map_err(internal)?,
     });
     let (api, hosts) = (grpc::Api::new(node.clone()), config.http_hosts());
+    let stop_wait = config.stop_wait;
+    let spared = async {
+        stop.await;
+        if !stop_wait.is_zero() && timeout(stop_wait, leaving::until_spared(&node)).await.is_err() {
+            tracing::warn!("--stop-wait is over; stopping, although the cluster needs this node");
+        }
+    };
     let (stop_grpc, grpc_stopped) = oneshot::channel::<()>();
     let mut grpc = tokio::spawn(grpc::serve(api.clone(), grpc_listener, async { drop(grpc_stopped.await) }));
     let mut replica = tokio::spawn(run_replica(node.clone(), config, dir, log, unread, unread_from_peers));
@@ -115,7 +131,8 @@ pub async fn serve(mut config: Config, stop: impl Future<Output = ()>) -> Result
         outcome = &mut replica => return outcome.map_err(internal)?,
         outcome = &mut grpc => return outcome.map_err(internal)?.map_err(internal),
         outcome = http::serve(api, hosts, http_listener) => return outcome.map_err(internal),
-        () = stop => {}
+        never = credentials::report(node.clone()) => match never {},
+        () = spared => {}
     }
 
     tracing::info!("shutting down");
@@ -138,9 +155,13 @@ async fn run_replica(
     inputs: mpsc::Receiver<Input>,
     peer_inputs: mpsc::Receiver<PeerInput>,
 ) -> Result<(), Error> {
-    if dir.identity.cluster.is_none() {
-        dir.identity.cluster = Some(joining::find_cluster(&node, &dir.identity, &config).await);
-        dir.save_identity().map_err(Error::Disk)?;
+    match (&dir.identity.cluster, &node.registry) {
+        (Some(cluster), Some(registry)) => enrolling::until_own_cluster(&node, &**registry, cluster.id).await,
+        (Some(_), None) => {}
+        (None, _) => {
+            dir.identity.cluster = Some(joining::find_cluster(&node, &dir.identity, &config).await);
+            dir.save_identity().map_err(Error::Disk)?;
+        }
     }
     let directory = Directory::new(config.peers.clone(), &dir.identity, &node.introduction);
     let (raft_id, mut cluster) = (dir.identity.raft_id, dir.identity.cluster.clone().unwrap_or_default());
@@ -170,11 +191,14 @@ async fn run_replica(
     }
     let runtime = Runtime::new(node.clone(), replica, log).map_err(internal)?;
     node.phase.send_replace(Phase::Serving);
-    Err(Error::Disk(tokio::select! {
-        error = runtime.run(inputs, peer_inputs) => error,
-        Err(error) = moves::remember(&node, dir) => error,
+    Err(tokio::select! {
+        error = runtime.run(inputs, peer_inputs) => Error::Disk(error),
+        Err(error) = moves::remember(&node, dir) => Error::Disk(error),
         never = moves::seek(&node, &config.join) => match never {},
-    }))
+        () = enrolling::until_wanted_afresh(&node) => {
+            DataDir::give_up(&config.data_dir).map_or_else(Error::Disk, |()| Error::StartAfresh)
+        }
+    })
 }
 
 /// Stays until a successor is known, since it may need this node's vote.

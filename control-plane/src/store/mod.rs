@@ -116,6 +116,12 @@ impl DataDir {
         Ok(SledLog::open(&self.path, LOG_DIR)?)
     }
 
+    /// Has the next start make the directory anew. Call it only for a member that the leader says was removed.
+    pub fn give_up(path: &Path) -> io::Result<()> {
+        fs::rename(path.join(FORMAT), path.join(FORMAT_PENDING))?;
+        files::sync(path)
+    }
+
     pub fn save_identity(&self) -> io::Result<()> {
         save_identity(&self.path, &self.identity)
     }

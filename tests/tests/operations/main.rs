@@ -2,12 +2,14 @@
 
 mod applying;
 mod backups;
+mod certificates;
 mod dashboard;
 mod incidents;
 mod init;
 mod membership;
 mod roles;
 mod security;
+mod stopping;
 mod tutorial;
 mod upgrades;
 

@@ -34,6 +34,7 @@ const RPCS: &[(&str, &str)] = &[
     ("fleetcap.v1.ClusterService/Backup", ADMINS),
     ("fleetcap.internal.v1.PeerService/Identify", PEERS),
     ("fleetcap.internal.v1.PeerService/Deliver", PEERS),
+    ("fleetcap.internal.v1.PeerService/Enrol", PEERS),
     ("fleetcap.internal.v1.PeerService/DeliverSnapshot", PEERS),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ALL_KNOWN),
     ("grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", ALL_KNOWN),

@@ -214,6 +214,8 @@ async fn a_mistake_in_the_callers_names_its_line_and_never_a_token() {
         ("{name: b, role: agent, token_file: short}", [":3: callers[1]: token_file", "16 to"]),
         ("{name: b, role: agent, token_env: hunter2}", [":3: callers[1]", "token_env: no variable"]),
         ("{name: b, role: agent, token: hunter2}", [":3:", "token"]),
+        ("{name: b, role: agent, service_accounts: [claims]}", [":3: callers[1]", "use NAMESPACE/NAME"]),
+        ("{name: b, role: agent, service_accounts: [shop/*]}", ["service_accounts", "--token-audience"]),
         ("{name: b, role: agent}", [":3: callers[1]", "give token_file"]),
         ("{name: b, role: viewer, certificate_names: [x], limits: [v]}", [":3: callers[1]", "only an agent"]),
         ("{name: b, role: agent, certificate_names: [x]}", ["--auth-file", "role peer"]),

@@ -211,6 +211,10 @@ async fn what_no_peer_would_send_does_not_stop_a_node() {
         deliver(cluster.id, message.write_to_bytes().unwrap()).await.unwrap();
     }
     assert_eq!(deliver(!cluster.id, Vec::new()).await.unwrap_err().code(), Code::FailedPrecondition);
+    // A sender whose stale name has led it here must learn of that, or it would keep the connection.
+    let astray = Message { msg_type: MsgHeartbeat, to: from, from: to, term, ..Default::default() };
+    let refusal = deliver(cluster.id, astray.write_to_bytes().unwrap()).await.unwrap_err();
+    assert!(refusal.message().contains("the node at that address is"), "{refusal}");
     let unknown_type = vec![0x08, 0x7f];
     // RUSTSEC-2024-0437 is about unknown fields that are groups nested without end.
     let nested_groups = [0xa3, 0x06].repeat(100_000);
