@@ -1,5 +1,10 @@
 # An application with the agent as a native sidecar, for Kubernetes 1.29 or later. The agent starts before the
-# application, and is stopped after it. The Secret has ca.crt, and the token of a caller whose role is agent.
+# application, and is stopped after it. The chart's `callers` must name this service account, with the role agent.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: claims
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,6 +17,7 @@ spec:
     metadata:
       labels: {app: claims}
     spec:
+      serviceAccountName: claims
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -27,11 +33,12 @@ spec:
             - --token-file=/secrets/fleetcap/token
             - --limit=fraud-vendor
             - --upstream=https://api.example.com
-            - --admin-listen=0.0.0.0:7403
+            - --admin-listen=[::]:7403
             # The application has already exited by the time that a native sidecar is stopped.
             - --drain=0s
           ports:
             - {name: fleetcap, containerPort: 7403}
+          # It fails while the control plane refuses this pod, so a rollout with a mistake in it halts.
           startupProbe:
             httpGet: {path: /readyz, port: 7403}
             periodSeconds: 1
@@ -56,4 +63,7 @@ spec:
             capabilities: {drop: [ALL]}
       volumes:
         - name: fleetcap
-          secret: {secretName: claims-fleetcap}
+          projected:
+            sources:
+              - serviceAccountToken: {audience: fleetcap, path: token}
+              - configMap: {name: fleetcap-ca}

@@ -3,8 +3,8 @@ rule_files: [alerts.yaml]
 tests:
   - interval: 1m
     input_series:
-      - {series: 'fleetcap_raft_is_leader{job="f", instance="1"}', values: 1 1 0 0 0 0}
-      - {series: 'fleetcap_raft_is_leader{job="f", instance="2"}', values: 0 0 1 0 0 0}
+      - {series: 'fleetcap_raft_has_leader{job="f", instance="1"}', values: 1 1 0 0 0 0}
+      - {series: 'fleetcap_raft_has_leader{job="f", instance="2"}', values: 0 0 1 0 0 0}
     promql_expr_test:
       - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
         eval_time: 3m
@@ -14,17 +14,26 @@ tests:
         exp_samples:
           - labels: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing", severity="critical", job="f"}'
             value: 1
+  # First the leader's scrape fails, and then the follower's too.
   - interval: 1m
     input_series:
       - {series: 'fleetcap_raft_is_leader{job="f", instance="1"}', values: 1 1 stale}
+      - {series: 'fleetcap_raft_has_leader{job="f", instance="1"}', values: 1 1 stale}
+      - {series: 'fleetcap_raft_is_leader{job="f", instance="2"}', values: 0x4 stale}
+      - {series: 'fleetcap_raft_has_leader{job="f", instance="2"}', values: 1x4 stale}
     promql_expr_test:
-      - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
+      - expr: 'ALERTS{alertstate="firing"}'
         eval_time: 1m
         exp_samples: []
-      - expr: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing"}'
+      - expr: 'ALERTS{alertstate="firing"}'
         eval_time: 4m
         exp_samples:
-          - labels: 'ALERTS{alertname="FleetcapNoLeader", alertstate="firing", severity="critical"}'
+          - labels: 'ALERTS{alertname="FleetcapNotScraped", alertstate="firing", severity="critical", job="f"}'
+            value: 1
+      - expr: 'ALERTS{alertstate="firing"}'
+        eval_time: 7m
+        exp_samples:
+          - labels: 'ALERTS{alertname="FleetcapNotScraped", alertstate="firing", severity="critical"}'
             value: 1
   - interval: 1m
     input_series:

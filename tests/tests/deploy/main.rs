@@ -5,11 +5,7 @@ mod compose;
 mod installing;
 mod monitoring;
 
-use std::{
-    io::Write,
-    process::{Command, Stdio},
-    sync::LazyLock,
-};
+use std::{process::Command, sync::LazyLock};
 
 const FLEETCAP: &str = env!("CARGO_BIN_EXE_fleetcap-under-test");
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
@@ -21,21 +17,9 @@ static IMAGE: LazyLock<&str> = LazyLock::new(|| {
 
 /// Runs a line of plain words from the top of the repository. Gives what it printed, or its errors too.
 fn run(line: &str) -> Result<String, String> {
-    feed(line, "")
-}
-
-fn feed(line: &str, input: &str) -> Result<String, String> {
     let mut words = line.split_whitespace();
-    let mut command = Command::new(words.next().unwrap());
-    command
-        .args(words)
-        .current_dir(WORKSPACE)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command.spawn().unwrap_or_else(|error| panic!("{line}: {error}"));
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
-    let output = child.wait_with_output().unwrap();
+    let output = Command::new(words.next().unwrap()).args(words).current_dir(WORKSPACE).output();
+    let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
     if output.status.success() {
         Ok(text(&output.stdout))
     } else {

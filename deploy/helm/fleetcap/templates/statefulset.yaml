@@ -4,12 +4,23 @@
 {{- if not (or .Values.callersSecret .Values.allowUnauthenticated) }}
 {{- fail "callersSecret: name a Secret, or set allowUnauthenticated" }}
 {{- end }}
+{{- if and .Values.callers (not .Values.callersSecret) }}
+{{- fail "callers: they would mean nothing with no authentication; name a callersSecret" }}
+{{- end }}
+{{- $placement := include "fleetcap.placement" . }}
+{{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- if and (eq $placement "apart") (not $affinity.podAntiAffinity) }}
+{{- $own := dict "matchLabels" (include "fleetcap.selector" . | fromYaml) }}
+{{- $terms := list (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $own) }}
+{{- $_ := set $affinity "podAntiAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" $terms) }}
+{{- end }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.tlsSecret) -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ .Release.Name }}
   labels: {{- include "fleetcap.labels" . | nindent 4 }}
+  annotations: {fleetcap/placement: {{ $placement }}}
 spec:
   serviceName: {{ .Release.Name }}-peers
   replicas: {{ .Values.replicas }}
@@ -24,12 +35,13 @@ spec:
       labels: {{- include "fleetcap.labels" . | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
+      {{- include "fleetcap.pod" . | nindent 6 }}
+      serviceAccountName: {{ .Release.Name }}
+      # Longer than --stop-wait. A node that the cluster can spare stops at once.
+      terminationGracePeriodSeconds: 630
+      {{- with $affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -41,26 +53,20 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "fleetcap.selector" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: node
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          {{- include "fleetcap.image" . | nindent 10 }}
+          # Nothing here depends on replicas, so a change to that restarts no pod.
           args:
             - serve
             - --node-id=$(POD_NAME)
-            - --listen=0.0.0.0:7400
-            - --http-listen=0.0.0.0:7401
+            - --stateful-set={{ .Release.Name }}
+            - --advertise=$(POD_NAME).{{ .Release.Name }}-peers.{{ .Release.Namespace }}.svc:7400
+            - --listen=[::]:7400
+            - --http-listen=[::]:7401
+            - --stop-wait=10m
             - --data-dir=/data
             - --log-format={{ .Values.logFormat }}
-            {{- range $ordinal := until (int .Values.replicas) }}
-            {{- $pod := printf "%s-%d" $.Release.Name $ordinal }}
-            - --peer={{ $pod }}={{ $pod }}.{{ $.Release.Name }}-peers.{{ $.Release.Namespace }}.svc:7400
-            {{- end }}
             {{- if .Values.tlsSecret }}
             - --tls-cert=/secrets/tls/tls.crt
             - --tls-key=/secrets/tls/tls.key
@@ -68,13 +74,21 @@ spec:
             {{- end }}
             {{- if .Values.callersSecret }}
             - --auth-file=/secrets/callers/callers.yaml
+            - --auth-file=/values/callers.yaml
+            - {{ include "fleetcap.audience" . | printf "--token-audience=%s" | quote }}
             {{- else }}
             - --allow-unauthenticated
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
             {{- end }}
           env:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            # For `kubectl exec`. With no quorum the Service has no endpoint, and the node itself answers.
+            - {name: FLEETCAP_SERVER, value: "127.0.0.1:7400,{{ include "fleetcap.host" . }}:7400"}
+            {{- include "fleetcap.clientVariables" . | trim | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7400}
             - {name: http, containerPort: 7401}
@@ -88,15 +102,13 @@ spec:
           # An election must not take every node out of the Service, so this allows for several.
           readinessProbe:
             httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
-            periodSeconds: 2
-            failureThreshold: 5
+            periodSeconds: 1
+            failureThreshold: 10
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data}
+            - {name: client, mountPath: /secrets/client, readOnly: true}
+            - {name: values, mountPath: /values, readOnly: true}
             {{- if .Values.tlsSecret }}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
             {{- end }}
@@ -104,6 +116,9 @@ spec:
             - {name: callers, mountPath: /secrets/callers, readOnly: true}
             {{- end }}
       volumes:
+        {{- include "fleetcap.clientVolume" . | nindent 8 }}
+        - name: values
+          configMap: {name: {{ .Release.Name }}-files}
         {{- with .Values.tlsSecret }}
         - name: tls
           secret: {secretName: {{ quote . }}}
