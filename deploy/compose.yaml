@@ -5,7 +5,8 @@
 
 x-fleetcap: &fleetcap
   image: ${FLEETCAP_IMAGE:-fleetcap}
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  # node1 builds it for them all, since some engines refuse to build one tag several times at once.
+  pull_policy: never
   read_only: true
   cap_drop: [ALL]
   environment:
@@ -18,6 +19,7 @@ x-fleetcap: &fleetcap
 services:
   node1:
     <<: *fleetcap
+    build: {context: .., dockerfile: deploy/Dockerfile}
     command: serve --node-id 1
     volumes: ["node1:/data"]
     ports: ["127.0.0.1:${FLEETCAP_COMPOSE_GRPC:-7400}:7400", "127.0.0.1:${FLEETCAP_COMPOSE_HTTP:-7401}:7401"]
@@ -25,10 +27,12 @@ services:
     <<: *fleetcap
     command: serve --node-id 2
     volumes: ["node2:/data"]
+    depends_on: [node1]
   node3:
     <<: *fleetcap
     command: serve --node-id 3
     volumes: ["node3:/data"]
+    depends_on: [node1]
 
   set-limit:
     <<: *fleetcap
@@ -40,6 +44,7 @@ services:
   vendor:
     <<: *fleetcap
     command: demo-vendor 0.0.0.0:9000
+    depends_on: [node1]
 
   pod:
     <<: *fleetcap

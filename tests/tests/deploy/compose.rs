@@ -3,7 +3,18 @@
 use fleetcap_tests::real::*;
 use serde_json::Value;
 
-use crate::{Finally, IMAGE, run};
+use crate::{Finally, IMAGE, read, run};
+
+#[test]
+fn one_service_builds_the_image_and_the_others_come_after_it() {
+    let file: Value = serde_saphyr::from_str(&read("deploy/compose.yaml")).unwrap();
+    for (name, service) in file["services"].as_object().unwrap() {
+        assert_eq!(
+            (service["build"].is_object(), service["depends_on"].is_null()),
+            (name == "node1", name == "node1")
+        );
+    }
+}
 
 #[tokio::test]
 #[ignore = "needs Docker, docker-compose, debootstrap and root"]
