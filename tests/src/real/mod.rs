@@ -19,6 +19,7 @@ pub mod slow_link;
 pub mod turnover;
 mod vendor;
 pub mod web;
+mod web_load;
 
 use std::{
     path::{Path, PathBuf},

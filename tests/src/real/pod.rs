@@ -14,7 +14,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Caller, forks, scripted};
+use super::{Caller, forks, scripted, web_load};
 
 pub const SUBCOMMAND: &str = "test-pod";
 
@@ -47,6 +47,9 @@ pub fn main_or_fleetcap() -> ExitCode {
         Some(SUBCOMMAND) => runtime().block_on(run(Args::parse_from(arguments()))),
         Some(scripted::SUBCOMMAND) => runtime().block_on(scripted::run(&arguments().next_back().unwrap())),
         Some(forks::SUBCOMMAND) => forks::run(forks::Args::parse_from(arguments())),
+        Some(web_load::SUBCOMMAND) => {
+            runtime().block_on(web_load::run(web_load::Args::parse_from(arguments())))
+        }
         _ => return fleetcap::main(),
     }
     ExitCode::SUCCESS
