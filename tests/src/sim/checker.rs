@@ -25,7 +25,7 @@ use super::{
     links::{LinkPromise, Use},
     millis,
     pod::CANCEL_LINGER,
-    promise::{Promise, scopes_of},
+    promise::Promise,
     trace,
     windows::{Start, Windows},
     workload::Call,
@@ -150,7 +150,7 @@ impl World {
         self.checker.log.len() as u64
     }
 
-    /// A sum can pass its cap only when a call begins or the cap falls. One that is over it is watched until it is not.
+    /// A sum can pass its cap only when a call begins, the cap falls, or a call's excuse ends.
     pub(super) fn check_promise(&mut self) {
         for limit in 0..self.limits.len() {
             let mut scopes = std::mem::take(&mut self.checker.limits[limit].unchecked);
@@ -163,13 +163,15 @@ impl World {
             });
             scopes.sort();
             scopes.dedup();
-            for scope in &scopes {
-                let (covered, bound) = (self.calls_under_the_promise(limit, scope), promise.bound(scope));
+            scopes.retain(|scope| {
+                let ((covered, may_rise), bound) =
+                    (self.calls_under_the_promise(limit, scope), promise.bound(scope));
                 assert!(
                     covered <= bound.into(),
                     "the vendor sees {covered} calls of {scope:?} under a cap of {bound}"
                 );
-            }
+                may_rise
+            });
             self.checker.limits[limit].unchecked = scopes;
         }
     }
@@ -184,14 +186,13 @@ impl World {
         }
     }
 
-    /// Leaves out only what the guarantee says that it does not cover.
-    fn calls_under_the_promise(&self, limit: usize, scope: &Scope<Arc<str>>) -> u64 {
-        let checker = &self.checker;
+    /// Leaves out only what the guarantee says that it does not cover. Also says whether any call's excuse could end.
+    fn calls_under_the_promise(&self, limit: usize, scope: &Scope<Arc<str>>) -> (u64, bool) {
+        let (checker, mut may_rise) = (&self.checker, false);
         let of_pod = |pod: &Pod| {
             let calls = pod.calls.values().filter(|call| call.at_vendor);
             let uses = calls.flat_map(|call| call.uses.iter().map(move |its| (call, its)));
-            let uses =
-                uses.filter(|(_, its)| its.limit == limit && scopes_of(&its.name).any(|it| it == *scope));
+            let uses = uses.filter(|(_, its)| its.limit == limit && scope.includes(&its.name));
             let (mut strict, mut in_outage) = (Vec::new(), Vec::new());
             for (call, &Use { lease, permits, .. }) in uses {
                 let has_ended = checker.state.leases.get(lease).is_none();
@@ -201,8 +202,8 @@ impl World {
                     _ => has_ended,
                 };
                 match () {
-                    () if held_past_expiry || checker.is_forced_out(lease) => {}
-                    () if call.frozen && is_overdue() => {}
+                    () if checker.is_forced_out(lease) => {}
+                    () if held_past_expiry || call.frozen && is_overdue() => may_rise = true,
                     () if pod.bulkheads[limit].cover.spans(call.began, self.now) => strict.push(permits),
                     () => in_outage.push(permits),
                 }
@@ -215,7 +216,7 @@ impl World {
                 .map(u64::from)
                 .sum::<u64>()
         };
-        self.pods.iter().filter(|pod| !pod.calls.is_empty()).map(of_pod).sum()
+        (self.pods.iter().filter(|pod| !pod.calls.is_empty()).map(of_pod).sum(), may_rise)
     }
 
     pub(super) fn check_node(&mut self, index: usize) {

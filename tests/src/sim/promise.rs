@@ -38,6 +38,16 @@ impl<Name> Scope<Name> {
     }
 }
 
+impl Scope<Arc<str>> {
+    pub fn includes(&self, name: &SlotName) -> bool {
+        match self {
+            Self::All => true,
+            Self::Class(class) => *class == name.class,
+            Self::Key(key) => *key == name.key,
+        }
+    }
+}
+
 pub fn scopes_of(name: &SlotName) -> impl Iterator<Item = Scope<Arc<str>>> {
     let class = (!name.class.is_empty()).then(|| Scope::Class(name.class.clone()));
     [Scope::All].into_iter().chain(class).chain(name.has_key().then(|| Scope::Key(name.key.clone())))
