@@ -9,6 +9,7 @@ use tokio::{
 use tonic::Status;
 
 const TLS_HANDSHAKE: u8 = 0x16;
+const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_DISCARDED_BYTES: u64 = 64 << 10;
 const HTTP1_ANSWER: &[u8] =
     b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\nthis port uses TLS; use https://\n";
@@ -20,7 +21,9 @@ pub async fn turn_away(mut socket: TcpStream) -> Option<TcpStream> {
     match &first {
         [TLS_HANDSHAKE, ..] => return Some(socket),
         b"PRI" => {
-            let mut connection = h2::server::handshake(socket).await.ok()?;
+            let mut settings = h2::server::Builder::new();
+            settings.max_header_list_size(MAX_HEADER_BYTES).max_concurrent_streams(1);
+            let mut connection = settings.handshake::<_, &[u8]>(socket).await.ok()?;
             let (_, mut respond) = connection.accept().await?.ok()?;
             let mut response = Response::builder().header(CONTENT_TYPE, "application/grpc").body(()).ok()?;
             Status::failed_precondition(NODE_USES_TLS).add_header(response.headers_mut()).ok()?;

@@ -10,6 +10,9 @@ pub trait Registry: Send + Sync {
     /// orchestrator wants none.
     async fn nodes(&self) -> Result<Vec<Peer>, Error>;
 
+    /// False for a member that an operator has added from elsewhere, which is theirs to remove.
+    fn could_list(&self, node_id: &str) -> bool;
+
     /// Records a cluster's id, unless one is recorded. It refuses if that is another's.
     async fn record(&self, cluster_id: u64) -> Result<(), Error>;
 

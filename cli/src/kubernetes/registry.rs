@@ -78,6 +78,10 @@ impl Registry for PodRegistry {
         }
     }
 
+    fn could_list(&self, node_id: &str) -> bool {
+        self.release.ordinal_of(node_id).is_some()
+    }
+
     async fn record(&self, cluster_id: u64) -> Result<(), Error> {
         let (release, id) = (&self.release, format!("{cluster_id:016x}"));
         let no_answer = |error: api::Error| Error::NoAnswer(error.to_string());

@@ -113,7 +113,7 @@ impl Node {
         &self,
         look: impl FnOnce(&Replica, Moment) -> T + Send + 'static,
     ) -> Option<T> {
-        self.cluster_id()?;
+        self.cluster_id().filter(|_| !matches!(*self.phase.borrow(), Phase::Founding(_)))?;
         let (reply, replied) = oneshot::channel();
         self.send(Input::Inspect(Box::new(|replica, now| drop(reply.send(look(replica, now))))))
             .await

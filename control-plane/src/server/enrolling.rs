@@ -1,6 +1,6 @@
-//! Keeps a node's own membership as its registry says.
+//! Keeps a node's cluster, and its place in that, as its registry says.
 
-use std::{future::pending, time::Duration};
+use std::{convert::Infallible, future::pending, time::Duration};
 
 use fleetcap_proto::internal::{EnrolRequest, EnrolResponse, peer_service_client::PeerServiceClient};
 use fleetcap_transport::describe;
@@ -12,35 +12,56 @@ use tokio::{
 use crate::{
     founding::Peer,
     registry::{self, Registry},
-    runtime::node::{Node, Phase},
+    replica::{Goal, Request},
+    runtime::node::{Leadership, Node, Phase},
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
+const SURPLUS_INTERVAL: Duration = Duration::from_secs(10);
 /// Longer than the leader takes to give its own reason.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// Waits while the registry has another cluster's id. A node with data needs no answer from it.
+/// Why a node must stop.
+pub enum Verdict {
+    /// It is wanted, and the leader says that it was removed.
+    StartAfresh,
+    OtherCluster(String),
+}
+
+/// Waits while the registry has another cluster's id. A node with data needs no answer from it, unless it has had that one.
 pub async fn until_own_cluster(node: &Node, registry: &dyn Registry, cluster_id: u64) {
-    while let Err(registry::Error::Refused(obstacle)) = registry.record(cluster_id).await {
-        node.note_obstacle(obstacle);
+    let Err(registry::Error::Refused(obstacle)) = registry.record(cluster_id).await else { return };
+    node.note_obstacle(obstacle);
+    while registry.record(cluster_id).await.is_err() {
         sleep(INTERVAL).await;
     }
 }
 
-/// Completes if the node is wanted, and the leader says that it was removed.
-pub async fn until_wanted_afresh(node: &Node) {
+pub async fn follow(node: &Node) -> Verdict {
     let (Some(registry), Some(cluster_id)) = (&node.registry, node.cluster_id()) else {
         return pending().await;
     };
-    let mut is_recorded = false;
+    // The registry may not have answered as the node started.
+    loop {
+        match registry.record(cluster_id).await {
+            Ok(()) => break,
+            Err(registry::Error::Refused(problem)) => return Verdict::OtherCluster(problem),
+            Err(registry::Error::NoAnswer(_)) => sleep(INTERVAL).await,
+        }
+    }
+    tokio::select! {
+        () = until_wanted_afresh(node, &**registry) => Verdict::StartAfresh,
+        never = remove_surplus(node, &**registry) => match never {},
+    }
+}
+
+async fn until_wanted_afresh(node: &Node, registry: &dyn Registry) {
     loop {
         sleep(INTERVAL).await;
-        // The registry may not have answered as the node started.
-        is_recorded = is_recorded || registry.record(cluster_id).await.is_ok();
         if node.readiness().is_err()
             && *node.phase.borrow() == Phase::Serving
             && let Ok(nodes) = registry.nodes().await
-            && is_listed(node, &nodes)
+            && is_listed(&node.id(), &nodes)
             && enrol(node, &nodes).await.is_ok_and(|answer| answer.must_start_afresh)
         {
             return;
@@ -48,8 +69,30 @@ pub async fn until_wanted_afresh(node: &Node) {
     }
 }
 
-pub fn is_listed(node: &Node, nodes: &[Peer]) -> bool {
-    nodes.iter().any(|peer| peer.node_id == node.id())
+/// A member that went away without asking to be removed would count against the quorum for ever.
+async fn remove_surplus(node: &Node, registry: &dyn Registry) -> Infallible {
+    loop {
+        sleep(SURPLUS_INTERVAL).await;
+        if matches!(*node.leadership.borrow(), Leadership::Local)
+            && let Ok(nodes) = registry.nodes().await
+        {
+            for name in surplus(node, registry, &nodes).await {
+                if let Err(problem) = node.request(Request::Members(Goal::Remove(name.clone()))).await {
+                    tracing::warn!(node = name, %problem, "cannot remove a member that is no longer wanted");
+                }
+            }
+        }
+    }
+}
+
+/// The members that the registry no longer lists.
+pub async fn surplus(node: &Node, registry: &dyn Registry, nodes: &[Peer]) -> Vec<String> {
+    let names = node.status().await.unwrap_or_default().members.into_iter().map(|member| member.node_id);
+    names.filter(|name| registry.could_list(name) && !is_listed(name, nodes)).collect()
+}
+
+pub fn is_listed(node_id: &str, nodes: &[Peer]) -> bool {
+    nodes.iter().any(|peer| peer.node_id == node_id)
 }
 
 /// Asks through all the others at once, since any of them may be down.

@@ -54,7 +54,7 @@ async fn by_flags(node: &Arc<Node>, own: &Identity, config: &Config) -> Result<C
 /// The id is recorded before any node acts on it, so no second cluster is founded even if every disk is lost.
 async fn by_registry(node: &Arc<Node>, own: &Identity, registry: &dyn Registry) -> Result<Cluster, String> {
     let nodes = registry.nodes().await.map_err(|problem| problem.to_string())?;
-    if !enrolling::is_listed(node, &nodes) {
+    if !enrolling::is_listed(&own.node_id, &nodes) {
         return Err("the cluster is to have fewer nodes, and this one is not among them".into());
     }
     let names = nodes.iter().map(|peer| peer.node_id.clone()).collect();

@@ -10,7 +10,7 @@ use std::{
 
 use tokio::{task::JoinSet, time::sleep};
 
-use super::enrolling;
+use super::enrolling::{enrol, is_listed, surplus};
 use crate::{registry, runtime::node::Node};
 
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,20 +39,25 @@ pub async fn until_spared(node: &Arc<Node>) {
 
 async fn can_be_spared(node: &Arc<Node>) -> bool {
     let voters = node.inspect(|replica, _| replica.state().members.voters().collect::<Vec<_>>()).await;
-    if let (Some(registry), Some(_)) = (&node.registry, &voters) {
+    let Some(voters) = voters else { return true };
+    let mut is_shrinking = false;
+    if let Some(registry) = &node.registry {
         match registry.nodes().await {
             Err(registry::Error::Refused(_)) => return true,
+            Err(registry::Error::NoAnswer(_)) => {}
             // It will not be back, so it must not stay a member.
-            Ok(nodes) if !enrolling::is_listed(node, &nodes) => {
-                return enrolling::enrol(node, &nodes).await.is_ok() || node.readiness().is_err();
-            }
-            Ok(_) | Err(registry::Error::NoAnswer(_)) => {}
+            Ok(nodes) if !is_listed(&node.id(), &nodes) && enrol(node, &nodes).await.is_ok() => return true,
+            Ok(nodes) => is_shrinking = !surplus(node, &**registry, &nodes).await.is_empty(),
         }
     }
     let own = node.introduction.raft_id;
-    let Some(voters) = voters.filter(|voters| voters.contains(&own)) else { return true };
+    if !voters.contains(&own) {
+        return true;
+    }
     node.is_going.store(true, SeqCst);
-    ask(node, voters.into_iter().filter(|id| *id != own)).await.can_spare_one()
+    let others = ask(node, voters.into_iter().filter(|id| *id != own)).await;
+    // While members are being removed, those that are counted on may be the next.
+    others.have_no_quorum() || !is_shrinking && others.can_spare_one()
 }
 
 async fn ask(node: &Arc<Node>, voters: impl Iterator<Item = u64>) -> Others {
@@ -74,19 +79,35 @@ async fn ask(node: &Arc<Node>, voters: impl Iterator<Item = u64>) -> Others {
 }
 
 impl Others {
+    /// Even with this node.
+    fn have_no_quorum(self) -> bool {
+        self.running + 1 < self.majority()
+    }
+
+    /// Clusters of one and two never could, so waiting would not help them.
     fn can_spare_one(self) -> bool {
-        let voters = self.all + 1;
-        let majority = voters / 2 + 1;
-        let is_hopeless = self.all < majority || self.running + 1 < majority;
-        is_hopeless || self.available >= majority
+        self.available >= self.majority() || self.all < self.majority()
+    }
+
+    fn majority(self) -> usize {
+        self.all.div_ceil(2) + 1
     }
 }
 
 #[test]
 fn a_node_waits_only_if_that_can_keep_a_quorum() {
-    let spares = |all, running, available| Others { all, running, available }.can_spare_one();
-    assert!(spares(2, 2, 2) && spares(4, 3, 3));
-    assert!(!spares(2, 2, 1) && !spares(2, 1, 1) && !spares(2, 1, 0) && !spares(4, 4, 2) && !spares(4, 2, 2));
-    // Clusters of one and two can never spare a node, and these others have no quorum to keep.
+    let spares = |all, running, available| {
+        let others = Others { all, running, available };
+        others.have_no_quorum() || others.can_spare_one()
+    };
+    assert!(spares(2, 2, 2) && spares(4, 3, 3) && spares(3, 3, 3));
+    assert!(
+        !spares(2, 2, 1)
+            && !spares(2, 1, 1)
+            && !spares(2, 1, 0)
+            && !spares(4, 4, 2)
+            && !spares(4, 2, 2)
+            && !spares(3, 3, 2)
+    );
     assert!(spares(0, 0, 0) && spares(1, 1, 1) && spares(2, 0, 0) && spares(4, 1, 0));
 }

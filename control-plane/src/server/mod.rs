@@ -26,6 +26,7 @@ use tokio::{
 };
 
 pub use config::Config;
+use enrolling::Verdict;
 
 use crate::{
     auth::Guard,
@@ -64,6 +65,8 @@ pub enum Error {
     Internal(String),
     #[error("stopping, because this node was removed and is wanted again; its next start is as a new member")]
     StartAfresh,
+    #[error("stopping, because {0}")]
+    OtherCluster(String),
 }
 
 /// Runs a node until `stop` completes, or it cannot safely go on.
@@ -195,9 +198,10 @@ async fn run_replica(
         error = runtime.run(inputs, peer_inputs) => Error::Disk(error),
         Err(error) = moves::remember(&node, dir) => Error::Disk(error),
         never = moves::seek(&node, &config.join) => match never {},
-        () = enrolling::until_wanted_afresh(&node) => {
-            DataDir::give_up(&config.data_dir).map_or_else(Error::Disk, |()| Error::StartAfresh)
-        }
+        verdict = enrolling::follow(&node) => match verdict {
+            Verdict::StartAfresh => DataDir::give_up(&config.data_dir).map_or_else(Error::Disk, |()| Error::StartAfresh),
+            Verdict::OtherCluster(problem) => Error::OtherCluster(problem),
+        },
     })
 }
 

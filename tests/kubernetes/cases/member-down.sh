@@ -37,6 +37,6 @@ step "the vendor counted $(counts .)"
 step "with no quorum, the status is still shown"
 stop_member fleetcap-1
 stop_member fleetcap-2
-await says 'not found|^$' k get endpoints fleetcap --output 'jsonpath={.subsets[0].addresses}' --warnings-as-errors=false
+k wait pod/fleetcap-0 --for condition=Ready=false --timeout 2m
 await says 'no leader' cli cluster status
 fails 'a majority of the nodes must be up' cli limit list

@@ -10,15 +10,15 @@ KUBECONFIG=/tmp/config kubectl config set-context --current --namespace fleetcap
 
 step "by default, one machine takes only one node"
 is "$(render | sha256sum)" "$(render | sha256sum)"
-apply
+apply --set limits=null
 await says "anti-affinity" k get events
 await says 'needs every peer' bash -c 'kubectl --namespace fleetcap logs --selector app.kubernetes.io/name=fleetcap'
 is "$(k get pods --selector app.kubernetes.io/name=fleetcap --field-selector status.phase=Pending --no-headers | wc -l)" 2
 secrets=$(secrets_digest)
 
 step "let them share it"
+k delete statefulset fleetcap --cascade foreground >/dev/null
 apply "${ONE_MACHINE[@]}"
-k delete pods --selector app.kubernetes.io/name=fleetcap >/dev/null
 await says "fraud-vendor +$CAP" cli limit list
 workload | start_load
 

@@ -28,16 +28,23 @@ await says 'joined the cluster' k logs fleetcap-1
 await has_voters 3
 is_undisturbed
 
-step "shrink with no hook"
-upgrade --no-hooks --set replicas=1
-await fails 'not found' k get pod fleetcap-1
-await has_voters 1
-is "$(cluster_id)" "$id"
+resize 5
+step "shrink with no hook, and with a member down"
+stop_member fleetcap-4
+upgrade --no-hooks --set replicas=3
+await has_voters 3
 is_undisturbed
 step "the vendor counted $(counts .)"
 
+step "shrink with no hook, while every pod is told to stop"
+upgrade --no-hooks --set replicas=1
+k delete pod fleetcap-0 >/dev/null
+await has_voters 1
+is "$(cluster_id) $(counts ".peak <= $CAP")" "$id true"
+
 step "lose every volume"
-resize 3
+upgrade --wait --set replicas=3
+await has_voters 3
 k delete persistentvolumeclaims --all --wait=false >/dev/null
 k delete pods --selector app.kubernetes.io/name=fleetcap --grace-period 1 >/dev/null
 for pod in 0 1 2; do await says "records the cluster $id" k logs "fleetcap-$pod"; done
@@ -45,3 +52,14 @@ fails 'records the cluster' cli limit list
 k delete configmap fleetcap-cluster >/dev/null
 await has_voters 3
 [ "$(cluster_id)" != "$id" ]
+
+step "the record names another cluster than the volumes do"
+k patch configmap fleetcap-cluster --patch "{\"data\": {\"id\": \"$id\"}}" >/dev/null
+k delete pods --selector app.kubernetes.io/name=fleetcap --grace-period 1 >/dev/null
+for pod in 0 1 2; do await says "records the cluster $id" k logs "fleetcap-$pod"; done
+kill -STOP "$(cat /run/api.pid)"
+sleep 10
+kill -CONT "$(cat /run/api.pid)"
+await fails 'records the cluster' cli cluster status
+fails '' says 'joined the cluster' k logs --selector app.kubernetes.io/name=fleetcap --tail 100
+k delete pod fleetcap-0 --timeout 1m >/dev/null

@@ -22,6 +22,7 @@ fn a_mistake_in_the_values_is_named() {
         ("replicaCount=5", "replicaCount"),
         ("image.pullPolicy=Sometimes", "pullPolicy"),
         ("storage.class=fast", "'class'"),
+        ("callers[0].name=admin,callers[0].role=admin", "choose another name"),
         ("callersSecret=", "allowUnauthenticated"),
         ("callers[0].name=a,callers[0].role=agent,callers[0].service_accounts={claims}", "service_accounts"),
     ] {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use fleetcap_proto::v1::{RemoveMemberRequest, cluster_service_client::ClusterServiceClient};
 use tokio::time::{Instant, sleep};
 
@@ -36,7 +36,7 @@ pub struct Args {
 
 pub async fn prepare(release: &Release, args: &Args, set: StatefulSet) -> anyhow::Result<()> {
     let pods = pods(release, &set).await?;
-    if args.apart && set.pod_spec()["affinity"]["podAntiAffinity"].is_null() {
+    if args.apart {
         check_apart(release, &pods[..args.replicas.min(pods.len())])?;
     }
     // New pods are started first, and the rollout waits for them, but the old nodes would not add them.
@@ -48,8 +48,13 @@ pub async fn prepare(release: &Release, args: &Args, set: StatefulSet) -> anyhow
     );
     until_none_is_down(release, args).await?;
     release.record_replicas(args.replicas, &set).await?;
-    if args.replicas < set.replicas() && release.record().await?.cluster_id.is_some() {
-        shrink(release, args).await.context("cannot shrink the cluster, so the StatefulSet is unchanged")?;
+    if args.replicas < set.replicas()
+        && release.record().await?.cluster_id.is_some()
+        && let Err(problem) = shrink(release, args).await
+    {
+        // Any that were removed then come back.
+        release.record_replicas(set.replicas(), &set).await?;
+        return Err(problem.context("cannot shrink the cluster, so the StatefulSet is unchanged"));
     }
     Ok(())
 }
@@ -96,7 +101,8 @@ async fn until_none_is_down(release: &Release, args: &Args) -> anyhow::Result<()
         ensure!(
             began.elapsed() < READY_TIMEOUT,
             "not ready: {}. A rollout now could leave no quorum, so nothing was changed. Bring it back, or go on \
-             regardless with --set 'ignoreDownMembers={{{}}}', or with --no-hooks for a rollback",
+             with --set 'ignoreDownMembers={{{}}}', or with --no-hooks for a rollback. Each pod that the quorum \
+             needs then waits ten minutes for it, and stops regardless",
             down.join(", "),
             down.join(",")
         );

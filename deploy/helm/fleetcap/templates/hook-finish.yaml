@@ -19,6 +19,9 @@ spec:
       restartPolicy: Never
       containers:
         {{- include "fleetcap.refreshContainer" . | nindent 8 }}
+          # Where hooks run in no order, this has it wait for the Secret, so that two jobs never each make a CA.
+          volumeMounts:
+            - {name: client, mountPath: /secrets/client, readOnly: true}
         {{- if or .Values.limits .Values.pruneLimits }}
         - name: limits
           {{- include "fleetcap.jobContainer" . | nindent 10 }}
@@ -26,8 +29,8 @@ spec:
           volumeMounts:
             - {name: client, mountPath: /secrets/client, readOnly: true}
             - {name: values, mountPath: /values, readOnly: true}
+        {{- end }}
       volumes:
         {{- include "fleetcap.clientVolume" . | nindent 8 }}
         - name: values
           configMap: {name: {{ .Release.Name }}-files}
-        {{- end }}

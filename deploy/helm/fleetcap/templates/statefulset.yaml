@@ -7,6 +7,11 @@
 {{- if and .Values.callers (not .Values.callersSecret) }}
 {{- fail "callers: they would mean nothing with no authentication; name a callersSecret" }}
 {{- end }}
+{{- range .Values.callers }}
+{{- if and $.Values.generateSecrets (has .name (list "nodes" "admin" "viewer")) }}
+{{- fail (printf "callers: the generated Secret has a caller called %s; choose another name" .name) }}
+{{- end }}
+{{- end }}
 {{- $placement := include "fleetcap.placement" . }}
 {{- $affinity := deepCopy (.Values.affinity | default dict) }}
 {{- if and (eq $placement "apart") (not $affinity.podAntiAffinity) }}
@@ -96,9 +101,12 @@ spec:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 1
             failureThreshold: 120
+            terminationGracePeriodSeconds: 10
           livenessProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
+            # A node that has hung would not heed SIGTERM.
+            terminationGracePeriodSeconds: 10
           # An election must not take every node out of the Service, so this allows for several.
           readinessProbe:
             httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
