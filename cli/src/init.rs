@@ -3,7 +3,7 @@
 use std::{
     fs::{self, DirBuilder},
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -35,8 +35,8 @@ pub struct Args {
     /// Another host name or IP address by which clients reach the nodes, such as a load balancer's
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     name: Vec<String>,
-    /// Only replace node.pem and node.key, with the CA that is in the directory. Give the same --peer and --name
-    #[arg(long, requires = "peer")]
+    /// Only replace node.pem and node.key, with the CA that is in the directory. The certificate keeps its names
+    #[arg(long)]
     renew: bool,
 }
 
@@ -55,6 +55,10 @@ pub fn run(Args { dir, peer: peers, name: mut names, renew }: Args) -> anyhow::R
             .with_context(|| format!("cannot use {key_file:?}"))?,
         false => Authority::new()?,
     };
+    if renew {
+        let old = fs::read(dir.join("node.pem")).ok().and_then(|pem| pki::names_in(&pem));
+        names.extend(old.with_context(|| format!("{dir:?} has no node.pem to take the names from"))?);
+    }
     let node = authority.issue(names, now)?;
     let mut files = vec![("node.key".into(), node.key), ("node.pem".into(), node.certificate)];
     let next_steps = if renew {
@@ -64,7 +68,7 @@ pub fn run(Args { dir, peer: peers, name: mut names, renew }: Args) -> anyhow::R
         ensure!(is_empty, "{dir:?} is not empty, and was left as it is; choose another, or pass --renew");
         files.extend([("ca.key".into(), authority.key()), ("ca.pem".into(), authority.root(now)?)]);
         files.extend(pki::callers(&CALLERS)?);
-        commands(&std::path::absolute(&dir)?, &peers)?
+        commands(&dir, &peers)?
     };
     write_privately(&dir, files).with_context(|| format!("cannot write to {dir:?}"))?;
     Ok(io::stdout().write_all(next_steps.as_bytes())?)
@@ -100,18 +104,15 @@ fn write_privately(dir: &Path, files: Vec<(String, String)>) -> io::Result<()> {
 /// A shell script.
 fn commands(dir: &Path, peers: &[Peer]) -> anyhow::Result<String> {
     let quoted = |text: &str| anyhow::Ok(shlex::try_quote(text)?.into_owned());
-    let file = |name| quoted(dir.join(name).to_str().context("the directory's name is not UTF-8")?);
+    let path =
+        |path: &Path| quoted(std::path::absolute(path)?.to_str().context("a directory's name is not UTF-8")?);
+    let file = |name| path(&dir.join(name));
     let list = |show: fn(&Peer) -> String| quoted(&peers.iter().map(show).collect::<Vec<_>>().join(","));
     let (ca, all) = (file("ca.pem")?, list(|peer| format!("{}={}", peer.node_id, peer.address))?);
-    let files = format!(
-        "--tls-cert {} --tls-key {} \\\n    --tls-ca {ca} --auth-file {}",
-        file("node.pem")?,
-        file("node.key")?,
-        file("callers.yaml")?
-    );
+    let (cert, key, callers) = (file("node.pem")?, file("node.key")?, file("callers.yaml")?);
     let mut script = String::from(
-        "# Copy the directory to the same place on each node's machine, but for ca.key: only --renew needs that.\n\
-         # The nodes' certificate lasts for a year. Start each node on its own machine:\n",
+        "# Wrote a CA, the nodes' certificate, which lasts for a year, callers.yaml, and a token for each role.\n\
+         # For nodes on other machines, copy all but ca.key to the same path there. Only --renew needs that key.\n",
     );
     for Peer { node_id, address } in peers {
         let loopback = match address.host() {
@@ -119,22 +120,21 @@ fn commands(dir: &Path, peers: &[Peer]) -> anyhow::Result<String> {
             host => host.parse().ok().filter(IpAddr::is_loopback),
         };
         // Its address may be a NAT's, which the machine does not have.
-        let ip = loopback.unwrap_or(std::net::Ipv6Addr::UNSPECIFIED.into());
-        let [grpc, http] =
-            [0, 1].map(|step| quoted(&std::net::SocketAddr::new(ip, address.port() + step).to_string()));
+        let ip = loopback.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
+        let listen = |step| quoted(&SocketAddr::new(ip, address.port() + step).to_string());
+        let (grpc, http, data) = (listen(0)?, listen(1)?, path(format!("data-{node_id}").as_ref())?);
         script += &format!(
-            "fleetcap serve --node-id {node_id} --data-dir data-{node_id} --listen {} --http-listen {} \\\n    \
-             --peer {all} \\\n    {files} &\n",
-            grpc?, http?
+            "\n# On {}:\nfleetcap serve --node-id {node_id} --listen {grpc} --http-listen {http} --data-dir {data} \\\n    \
+             --peer {all} \\\n    --tls-cert {cert} --tls-key {key} \\\n    --tls-ca {ca} --auth-file {callers} &\n",
+            address.host()
         );
     }
-    Ok(script
-        + &format!(
-            "\n# Then use the cluster. Give pods ca.pem and agent.token, and the dashboard viewer.token as its password.\n\
-             export FLEETCAP_SERVER={} FLEETCAP_TLS_CA={ca}\n\
-             export FLEETCAP_TOKEN_FILE={}\n\
-             fleetcap cluster status\n",
-            list(|peer| peer.address.to_string())?,
-            file("admin.token")?
-        ))
+    let (servers, token, first) =
+        (list(|peer| peer.address.to_string())?, file("admin.token")?, &peers[0].address);
+    let host = first.as_str().rsplit_once(':').map_or("", |(host, _)| host);
+    Ok(format!(
+        "{script}\n# Give pods ca.pem and agent.token. The dashboard is at https://{host}:{}, and its password is in viewer.token.\n\
+         export FLEETCAP_SERVER={servers}\nexport FLEETCAP_TLS_CA={ca} FLEETCAP_TOKEN_FILE={token}\nfleetcap cluster status\n",
+        first.port() + 1
+    ))
 }

@@ -1,13 +1,16 @@
 //! Makes a cluster's certificates, tokens and callers, for `fleetcap init` and for the Helm chart.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    net::IpAddr,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use anyhow::Context;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
 };
-use x509_parser::{certificate::X509Certificate, pem::Pem};
+use x509_parser::{certificate::X509Certificate, extensions::GeneralName, pem::Pem};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const ROOT_LIFETIME: Duration = DAY.saturating_mul(3_650);
@@ -84,6 +87,30 @@ impl Authority {
     }
 }
 
+/// Those of the first certificate in a file.
+pub fn names_in(pem: &[u8]) -> Option<Vec<String>> {
+    let pem = Pem::iter_from_buffer(pem).next()?.ok()?;
+    let text = |name: &GeneralName<'_>| match name {
+        GeneralName::DNSName(name) => Some(name.to_string()),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(*bytes).map(IpAddr::from);
+            v4.or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
+        }
+        _ => None,
+    };
+    Some(
+        pem.parse_x509()
+            .ok()?
+            .subject_alternative_name()
+            .ok()??
+            .value
+            .general_names
+            .iter()
+            .filter_map(text)
+            .collect(),
+    )
+}
+
 fn params(
     common_name: &str,
     names: Vec<String>,
@@ -103,8 +130,7 @@ pub fn callers(callers: &[(&str, &str)]) -> anyhow::Result<Vec<(String, String)>
     let (mut files, mut list) = (Vec::new(), String::from("callers:\n"));
     for (name, role) in callers {
         list += &format!("  - {{name: {name}, role: {role}, token_file: {name}.token}}\n");
-        // With no line break, since Prometheus's operator would send it.
-        files.push((format!("{name}.token"), hex(&random::<32>()?)));
+        files.push((format!("{name}.token"), hex(&random::<32>()?) + "\n"));
     }
     files.push(("callers.yaml".into(), list));
     Ok(files)

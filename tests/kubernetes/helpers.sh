@@ -67,6 +67,14 @@ secret() { k get secret "$1" --output json | jq --raw-output --arg key "$2" '.da
 secrets_digest() { k get secrets fleetcap-ca fleetcap-tls fleetcap-callers --output json | jq '.items[].data' | sha256sum; }
 pod_ids() { k get pods --selector app.kubernetes.io/name=fleetcap --output 'jsonpath={.items[*].metadata.uid}'; }
 
+# kubectl's own wait can miss a pod's end if another has taken its name.
+replace_pods() {
+  local old
+  old=$(pod_ids)
+  k delete pods --selector app.kubernetes.io/name=fleetcap --wait=false "$@" >/dev/null
+  await fails '' says "${old// /|}" pod_ids
+}
+
 # The cluster has so many members, and each is a voter that answers.
 has_voters() {
   cli cluster status --output json | jq --exit-status --argjson count "$1" \

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use fleetcap_proto::internal::{Cluster, Founder, IdentifyResponse, Identity};
 use fleetcap_transport::Address;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Config, enrolling};
 use crate::{
@@ -14,7 +14,8 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_millis(200);
-const REGISTRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A node may wait for an operator for hours, and each round calls the registry.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
 /// A look-up takes five seconds when the first name server is down.
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -27,9 +28,13 @@ pub async fn find_cluster(node: &Arc<Node>, own: &Identity, config: &Config) -> 
         };
         return Cluster { id: own.raft_id, founders: vec![founder] };
     }
+    let began = Instant::now();
     loop {
         let (outcome, interval) = match &node.registry {
-            Some(registry) => (by_registry(node, own, &**registry).await, REGISTRY_INTERVAL),
+            Some(registry) => (
+                by_registry(node, own, &**registry).await,
+                (began.elapsed() / 20).clamp(INTERVAL, LONGEST_INTERVAL),
+            ),
             None => (by_flags(node, own, config).await, INTERVAL),
         };
         match outcome {

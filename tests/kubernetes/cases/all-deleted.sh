@@ -5,11 +5,10 @@
 install "${LIMIT_AND_CALLER[@]}"
 workload | start_load
 leases=$(lease_ids)
-all=(--selector app.kubernetes.io/name=fleetcap)
 
 for _ in 1 2 3; do
   began=$SECONDS
-  k delete pods "${all[@]}" >/dev/null
+  replace_pods
   await has_voters 3
   step "deleted in the usual way, and whole after $((SECONDS - began)) s"
   is_undisturbed
@@ -19,7 +18,7 @@ is "$(lease_ids)" "$leases"
 # Now they cannot take turns, so a lease lasts only if Kubernetes is quick enough.
 for _ in 1 2 3; do
   began=$SECONDS
-  k delete pods "${all[@]}" --grace-period 1 >/dev/null
+  replace_pods --grace-period 1
   await has_voters 3
   took=$((SECONDS - began))
   serve_calls

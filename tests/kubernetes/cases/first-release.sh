@@ -20,7 +20,7 @@ cd /repository
 helm install fleetcap /shared/first --namespace fleetcap --wait --set image.repository=test/fleetcap,image.tag=first >/dev/null
 as_admin=(--server fleetcap.fleetcap.svc:7400 --tls-ca /secrets/tls/ca.crt --token-file /secrets/callers/admin.token)
 await cli limit set fraud-vendor --max-concurrent "$CAP" "${as_admin[@]}"
-workload | sed -e '/projected:/,$d' -e '/name: fleetcap$/{n;s/fleetcap:new/fleetcap:first/}' |
+workload | sed -e '/^ *projected:/,$d' -e '0,/fleetcap:new/s//fleetcap:first/' |
   cat - <(echo '          secret: {secretName: claims-fleetcap}') | start_load
 id=$(cli cluster status --output json "${as_admin[@]}" | jq --raw-output .clusterId)
 

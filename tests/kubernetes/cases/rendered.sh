@@ -17,7 +17,7 @@ is "$(k get pods --selector app.kubernetes.io/name=fleetcap --field-selector sta
 secrets=$(secrets_digest)
 
 step "let them share it"
-k delete statefulset fleetcap --cascade foreground >/dev/null
+k delete statefulset fleetcap --cascade=foreground >/dev/null
 apply "${ONE_MACHINE[@]}"
 await says "fraud-vendor +$CAP" cli limit list
 workload | start_load
@@ -36,7 +36,7 @@ secret fleetcap-tls ca.crt >root.crt
 secret fleetcap-tls tls.crt >first.crt
 secret fleetcap-ca ca.key >root.key
 /tools/bin/openssl x509 -in first.crt -CA root.crt -CAkey root.key -set_serial 0x1234 -out old.crt \
-  -not_before "$(date --utc --date '300 days ago' +%Y%m%d%H%M%SZ)" -not_after "$(date --utc --date '65 days' +%Y%m%d%H%M%SZ)"
+  -not_before "$(date --utc --date '300 days ago' +%Y%m%d%H%M%SZ)" -not_after "$(date --utc --date '65 days' +%Y%m%d%H%M%SZ)" 2>/dev/null
 k patch secret fleetcap-tls --patch "{\"data\": {\"tls.crt\": \"$(base64 --wrap 0 old.crt)\"}}" >/dev/null
 says 'wrote the Secret fleetcap-tls' run_cron_job refresh
 secret fleetcap-tls tls.crt >new.crt
@@ -46,7 +46,7 @@ serial=$(openssl x509 -in new.crt -noout -serial)
 serials() { cli cluster credentials | grep --count "${serial#serial=}"; }
 await says '^3$' serials
 # Each agent and node then makes a new connection.
-k delete pods --selector app.kubernetes.io/name=fleetcap >/dev/null
+replace_pods
 await has_voters 3
 is_undisturbed
 

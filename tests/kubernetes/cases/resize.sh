@@ -46,7 +46,7 @@ step "lose every volume"
 upgrade --wait --set replicas=3
 await has_voters 3
 k delete persistentvolumeclaims --all --wait=false >/dev/null
-k delete pods --selector app.kubernetes.io/name=fleetcap --grace-period 1 >/dev/null
+replace_pods --grace-period 1
 for pod in 0 1 2; do await says "records the cluster $id" k logs "fleetcap-$pod"; done
 fails 'records the cluster' cli limit list
 k delete configmap fleetcap-cluster >/dev/null
@@ -55,7 +55,7 @@ await has_voters 3
 
 step "the record names another cluster than the volumes do"
 k patch configmap fleetcap-cluster --patch "{\"data\": {\"id\": \"$id\"}}" >/dev/null
-k delete pods --selector app.kubernetes.io/name=fleetcap --grace-period 1 >/dev/null
+replace_pods --grace-period 1
 for pod in 0 1 2; do await says "records the cluster $id" k logs "fleetcap-$pod"; done
 kill -STOP "$(cat /run/api.pid)"
 sleep 10

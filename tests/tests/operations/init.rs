@@ -56,9 +56,11 @@ async fn the_printed_commands_start_a_secure_cluster_whose_certificate_can_be_re
 
     let before = fs::read(dir.join("admin.token")).unwrap();
     assert_says(&init(&dir, &peers).await.unwrap_err(), &["not empty", "--renew"]);
-    init(&dir, &format!("{peers} --name new.example --renew")).await.unwrap();
+    init(&dir, "--name new.example --renew").await.unwrap();
     wait_for("the new name", async || ask("limit list --tls-server-name new.example").await.ok()).await;
-    assert_eq!(fs::read(dir.join("admin.token")).unwrap(), before);
+    ask("limit list --tls-server-name lb.example").await.unwrap();
+    ask("limit list").await.unwrap();
+    assert!(before.ends_with(b"\n") && fs::read(dir.join("admin.token")).unwrap() == before);
 }
 
 #[tokio::test]
@@ -70,8 +72,7 @@ async fn a_mistake_is_named_and_nothing_is_written() {
         ("--peer a=h:1,b=h:2,c=h:5", "clash"),
         ("--peer a=h:65535", "no next port"),
         ("--name lb.example:7400", "with no port"),
-        ("--renew", "--peer"),
-        ("--renew --peer a=h:1", "ca.key"),
+        ("--renew", "ca.key"),
     ] {
         assert_says(&init(&home.path().join("new"), flags).await.unwrap_err(), &[words]);
     }

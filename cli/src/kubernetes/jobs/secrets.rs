@@ -40,7 +40,10 @@ pub async fn make(release: &Release, args: &Args, set: Option<&StatefulSet>) -> 
     if let Some(name) = args.callers_secret.as_ref().filter(|_| args.generate)
         && find(release, name, set, "callers").await?.is_none()
     {
-        write(release, name, pki::callers(&CALLERS)?).await?;
+        let mut files = pki::callers(&CALLERS)?;
+        // Prometheus's operator would send the line break too.
+        files.iter_mut().filter(|(name, _)| name == "viewer.token").for_each(|(_, token)| _ = token.pop());
+        write(release, name, files).await?;
     }
     let Some(name) = &args.tls_secret else { return Ok(()) };
     if args.generate {
