@@ -19,7 +19,7 @@ pruneLimits: false
 # Who is let in, besides those in callersSecret. Each namespace that is named must exist, and is given the CA.
 #   - {name: claims, role: agent, service_accounts: [default/claims], limits: [fraud-vendor]}
 callers: []
-# What those service accounts' tokens must be for. Give each release its own if they do not trust each other.
+# The audience that those service accounts' tokens must have. Give each release its own if they do not trust each other.
 audience: fleetcap
 
 # A Secret with tls.crt, tls.key and ca.crt. A certificate of your own must have the names
@@ -40,7 +40,7 @@ storage:
   className: ""
 
 backups:
-  # A volume claim of your own to write them to. There are none if it is empty.
+  # An existing volume claim for scheduled backups. Empty turns them off.
   claimName: ""
   schedule: "17 3 * * *"
   keep: 14
