@@ -2,14 +2,15 @@
 
 use std::{
     io,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use fleetcap_proto::version;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
+use tokio::{io::AsyncBufReadExt, net::TcpStream, time::timeout};
 use tokio_rustls::TlsConnector;
 use tonic::{
     body::Body,
@@ -19,6 +20,9 @@ use tonic::{
 use tower::{BoxError, Service, service_fn};
 
 use crate::{Address, Credentials, Lookup, Reloading, Token, tls::Socket};
+
+/// A node speaks first, but a proxy may not.
+const GREETING_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Channel {
@@ -57,7 +61,15 @@ impl Credentials {
         let Some(tls) = self.tls else { return Ok(Box::new(socket)) };
         let name =
             self.server_name.map_or_else(|| ServerName::try_from(host).map_err(io::Error::other), Ok)?;
-        Ok(Box::new(TlsConnector::from(tls.get()).connect(name, socket).await?))
+        let config = tls.get();
+        let is_untried = config.client_auth_cert_resolver.has_certs() && !self.was_accepted.load(Relaxed);
+        let mut stream = TlsConnector::from(config).connect(name, socket).await?;
+        // A server refuses a client's certificate only after the handshake, and HTTP/2 would lose the reason.
+        if is_untried {
+            timeout(GREETING_TIMEOUT, stream.fill_buf()).await.ok().transpose()?;
+            self.was_accepted.store(true, Relaxed);
+        }
+        Ok(Box::new(stream))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     fmt,
     path::{Path, PathBuf},
     str::FromStr,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -19,6 +19,8 @@ pub struct Credentials {
     pub(crate) tls: Option<Arc<Reloading<ClientConfig>>>,
     /// By default, the host that is dialled.
     pub(crate) server_name: Option<ServerName<'static>>,
+    /// Some server has taken the client's certificate, so no later connection waits to hear that.
+    pub(crate) was_accepted: Arc<AtomicBool>,
     pub(crate) token: Option<Arc<Reloading<Option<Token>>>>,
 }
 
@@ -80,7 +82,7 @@ impl CredentialSources {
             })
         };
         let credentials =
-            Credentials { tls: self.tls_ca.map(load_tls).transpose()?, server_name, token: None };
+            Credentials { tls: self.tls_ca.map(load_tls).transpose()?, server_name, ..Default::default() };
         match (self.token_file, self.token) {
             (Some(path), _) => credentials.with_token(move || Ok(Token::all_in(&path)?.into_iter().next())),
             (None, Some(token)) => credentials.with_token(move || token.parse().map(Some)),

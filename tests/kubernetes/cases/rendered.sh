@@ -46,7 +46,7 @@ serial=$(openssl x509 -in new.crt -noout -serial)
 serials() { cli cluster credentials | grep --count "${serial#serial=}"; }
 await says '^3$' serials
 # Each agent and node then makes a new connection.
-replace_pods
+replace_pods --grace-period 600
 await has_voters 3
 is_undisturbed
 

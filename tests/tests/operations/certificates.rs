@@ -17,6 +17,7 @@ async fn each_mismatch_is_named_and_keeps_a_new_sidecar_unready() {
         (&plain, admin.clone(), "it does not use TLS"),
         (fleet, format!("--tls-ca={}", other.path("ca.pem")), "not from a CA that is trusted here"),
         (fleet, format!("{admin} --tls-server-name=other.example"), "node.example"),
+        (fleet, format!("{admin} --tls-cert={cert} --tls-key={key}"), "refused this client's certificate"),
     ] {
         let error = cli(fleet, &format!("cluster status {flags}")).await.unwrap_err();
         assert!(error.contains(words) && !error.contains("fleetcap serve"), "{error}");
@@ -25,12 +26,6 @@ async fn each_mismatch_is_named_and_keeps_a_new_sidecar_unready() {
         let is_refused = |(status, body): &(u16, String)| *status == 503 && body.contains(words);
         wait_for(words, async || http_get(&sidecar.admin, "/readyz").await.filter(is_refused)).await;
     }
-    // The node's alert races with the client's first write.
-    let stranger = format!("cluster status {admin} --tls-cert={cert} --tls-key={key}");
-    wait_for("the alert", async || {
-        cli(fleet, &stranger).await.err().filter(|it| it.contains("refused this client's"))
-    })
-    .await;
 
     cli(fleet, &format!("cluster status {admin} --tls-server-name=node.example")).await.unwrap();
     for (flags, words) in [

@@ -1,6 +1,6 @@
 //! `fleetcap init`, and the commands that it prints.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Stdio};
 
 use fleetcap_tests::real::*;
 
@@ -41,8 +41,10 @@ async fn the_printed_commands_start_a_secure_cluster_whose_certificate_can_be_re
         shell
     };
     let (starts, rest): (Vec<_>, Vec<_>) = script.lines().partition(|line| line.ends_with('&'));
-    let _nodes: Vec<_> =
-        starts.iter().map(|line| Process::spawn(&mut shell(line.trim_end_matches('&'))).unwrap()).collect();
+    let _nodes: Vec<_> = starts
+        .iter()
+        .map(|line| Process::spawn(shell(line.trim_end_matches('&')).stderr(Stdio::null())).unwrap())
+        .collect();
     let ask = async |command: &str| {
         outcome(shell(&rest.join("\n").replace("cluster status", command)).output().await.unwrap())
     };
