@@ -53,9 +53,14 @@ async fn it_gets_ready_with_no_control_plane_or_no_permits_and_lets_nothing_thro
 #[tokio::test]
 async fn it_is_not_ready_while_the_control_plane_says_no_and_once_ready_it_stays_so() {
     let secured = Secured::start(FLEETCAP, 1).await;
-    let servers = secured.fleet.cluster.servers();
+    let (servers, server) =
+        (secured.fleet.cluster.servers(), WebServer::start(WebVendor::default().routes()).await);
     let [misspelt, stranger] = ["agent", "wrong"].map(|caller| {
-        Sidecar::start(FLEETCAP.as_ref(), &servers, &format!("--permits {}", secured.flags(caller)))
+        Sidecar::start(
+            FLEETCAP.as_ref(),
+            &servers,
+            &format!("--upstream {} {}", server.url(""), secured.flags(caller)),
+        )
     });
     // One that has no answer gets ready by its own time limit, which has then passed for the others too.
     stranger.until_probe("/healthz", 200).await;
@@ -71,7 +76,9 @@ async fn it_is_not_ready_while_the_control_plane_says_no_and_once_ready_it_stays
     std::fs::write(secured.authority.path("wrong.token"), token_of("agent")).unwrap();
     stranger.until_probe("/readyz", 200).await;
     std::fs::write(secured.authority.path("agent.token"), token_of("next")).unwrap();
-    until_logged(&stranger, &["lease lost"]).await;
+    let is_refused =
+        async || header(&stranger.get("/ms/0").await, "fleetcap-rejected") == Some("unauthorized");
+    wait_for("a refusal", async || is_refused().await.then_some(())).await;
     assert_eq!(http_get(&stranger.admin, "/readyz").await.unwrap().0, 200);
 }
 
