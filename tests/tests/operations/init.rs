@@ -9,6 +9,7 @@ use crate::{FLEETCAP, assert_says, outcome};
 async fn init(dir: &Path, flags: &str) -> Result<String, String> {
     outcome(
         Process::command(FLEETCAP.as_ref())
+            .current_dir(dir.parent().unwrap())
             .arg("init")
             .arg(dir)
             .args(flags.split_whitespace())
