@@ -13,7 +13,7 @@ use fleetcap_proto::v1::{BackupRequest, cluster_service_client::ClusterServiceCl
 use crate::{
     connection::{ServerArgs, explain},
     input,
-    output::printable,
+    output::say,
     serve::parse_node_id,
     values::Time,
 };
@@ -89,8 +89,4 @@ fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.as_file().sync_all()?;
     file.persist_noclobber(path)?;
     File::open(dir)?.sync_all()
-}
-
-fn say(line: &str) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{}", printable(line))?)
 }

@@ -1,6 +1,6 @@
 //! Finds a node to talk to.
 
-use std::{error::Error, io, net::IpAddr, path::PathBuf, time::Duration};
+use std::{error::Error, io, path::PathBuf, time::Duration};
 
 use anyhow::anyhow;
 use fleetcap_sdk::{Client, ClientBuilder};
@@ -126,10 +126,7 @@ fn remedy<'a>(
             it.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::ConnectionRefused)
         })
     };
-    let is_local = |server: &Address| {
-        server.host() == "localhost" || server.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    };
-    match (failures.clone().all(is_refused), servers.iter().all(is_local)) {
+    match (failures.clone().all(is_refused), servers.iter().all(|server| server.loopback().is_some())) {
         // The cause has its own remedy.
         _ if failures.any(|status| is_mismatch(status)) => "",
         (true, true) => "; start `fleetcap serve`, or pass --server",

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, DirBuilder},
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv6Addr, SocketAddr},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -47,31 +47,36 @@ pub fn run(Args { dir, peer: peers, name: mut names, renew }: Args) -> anyhow::R
         let is_valid = ServerName::try_from(name.trim_start_matches("*.")).is_ok();
         ensure!(is_valid, "{name:?} is not a host's name or IP address; give one with no port");
     }
-    let (now, key_file) = (SystemTime::now(), dir.join("ca.key"));
-    let authority = match renew {
-        true => fs::read_to_string(&key_file)
-            .map_err(Into::into)
-            .and_then(|key| Authority::from_key(&key))
-            .with_context(|| format!("cannot use {key_file:?}"))?,
-        false => Authority::new()?,
-    };
-    if renew {
-        let old = fs::read(dir.join("node.pem")).ok().and_then(|pem| pki::names_in(&pem));
-        names.extend(old.with_context(|| format!("{dir:?} has no node.pem to take the names from"))?);
-    }
-    let node = authority.issue(names, now)?;
-    let mut files = vec![("node.key".into(), node.key), ("node.pem".into(), node.certificate)];
-    let next_steps = if renew {
-        "renewed node.pem and node.key for a year; copy them to every node, which needs no restart\n".into()
-    } else {
-        let is_empty = fs::read_dir(&dir).map_or(true, |mut entries| entries.next().is_none());
-        ensure!(is_empty, "{dir:?} is not empty, and was left as it is; choose another, or pass --renew");
-        files.extend([("ca.key".into(), authority.key()), ("ca.pem".into(), authority.root(now)?)]);
-        files.extend(pki::callers(&CALLERS)?);
-        commands(&dir, &peers)?
-    };
-    write_privately(&dir, files).with_context(|| format!("cannot write to {dir:?}"))?;
+    let next_steps = if renew { renew_certificate(&dir, names)? } else { create(&dir, &peers, names)? };
     Ok(io::stdout().write_all(next_steps.as_bytes())?)
+}
+
+fn create(dir: &Path, peers: &[Peer], names: Vec<String>) -> anyhow::Result<String> {
+    let is_empty = fs::read_dir(dir).map_or(true, |mut entries| entries.next().is_none());
+    ensure!(is_empty, "{dir:?} is not empty, and was left as it is; choose another, or pass --renew");
+    let (authority, script) = (Authority::new()?, commands(dir, peers)?);
+    let mut files = node_files(&authority, names)?;
+    files.extend([("ca.key".into(), authority.key()), ("ca.pem".into(), authority.root(SystemTime::now())?)]);
+    files.extend(pki::callers(&CALLERS)?);
+    write_privately(dir, files)?;
+    Ok(script)
+}
+
+fn renew_certificate(dir: &Path, mut names: Vec<String>) -> anyhow::Result<String> {
+    let key_file = dir.join("ca.key");
+    let authority = fs::read_to_string(&key_file)
+        .map_err(Into::into)
+        .and_then(|key| Authority::from_key(&key))
+        .with_context(|| format!("cannot use {key_file:?}"))?;
+    let old = fs::read(dir.join("node.pem")).ok().and_then(|pem| pki::names_in(&pem));
+    names.extend(old.with_context(|| format!("{dir:?} has no node.pem to take the names from"))?);
+    write_privately(dir, node_files(&authority, names)?)?;
+    Ok("renewed node.pem and node.key for a year; copy them to every node, which needs no restart\n".into())
+}
+
+fn node_files(authority: &Authority, names: Vec<String>) -> anyhow::Result<Vec<(String, String)>> {
+    let node = authority.issue(names, SystemTime::now())?;
+    Ok(vec![("node.key".into(), node.key), ("node.pem".into(), node.certificate)])
 }
 
 fn check(peers: &[Peer]) -> anyhow::Result<()> {
@@ -92,13 +97,15 @@ fn check(peers: &[Peer]) -> anyhow::Result<()> {
 }
 
 /// Each appears whole, and only its owner can read it.
-fn write_privately(dir: &Path, files: Vec<(String, String)>) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    files.into_iter().try_for_each(|(name, contents)| {
+fn write_privately(dir: &Path, files: Vec<(String, String)>) -> anyhow::Result<()> {
+    let write = |(name, contents): (String, String)| {
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.write_all(contents.as_bytes())?;
         file.persist(dir.join(name)).map_err(|failure| failure.error)?.sync_all()
-    })
+    };
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    made.and_then(|()| files.into_iter().try_for_each(write))
+        .with_context(|| format!("cannot write to {dir:?}"))
 }
 
 /// A shell script.
@@ -115,12 +122,8 @@ fn commands(dir: &Path, peers: &[Peer]) -> anyhow::Result<String> {
          # For nodes on other machines, copy all but ca.key to the same path there. Only --renew needs that key.\n",
     );
     for Peer { node_id, address } in peers {
-        let loopback = match address.host() {
-            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
-            host => host.parse().ok().filter(IpAddr::is_loopback),
-        };
         // Its address may be a NAT's, which the machine does not have.
-        let ip = loopback.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
+        let ip = address.loopback().unwrap_or(Ipv6Addr::UNSPECIFIED.into());
         let listen = |step| quoted(&SocketAddr::new(ip, address.port() + step).to_string());
         let (grpc, http, data) = (listen(0)?, listen(1)?, path(format!("data-{node_id}").as_ref())?);
         script += &format!(

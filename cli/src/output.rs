@@ -50,6 +50,11 @@ pub fn printable(text: &str) -> String {
     text.chars().map(show).collect()
 }
 
+/// Prints one [`printable`] line.
+pub fn say(line: &str) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", printable(line))?)
+}
+
 /// Leaves out the middle of a message that repeats a huge value. Its start says where, and its end says why.
 pub fn shortened(message: &str) -> String {
     const MAX_BYTES: usize = 2_000;

@@ -1,6 +1,10 @@
 //! An address that has been checked.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr},
+    str::FromStr,
+};
 
 use tonic::transport::{Endpoint, Uri};
 
@@ -25,6 +29,14 @@ impl Address {
     /// An IPv6 address comes without its brackets.
     pub fn host(&self) -> &str {
         self.0.host().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    /// Its IP address, if only this machine can reach it.
+    pub fn loopback(&self) -> Option<IpAddr> {
+        match self.host() {
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            host => host.parse().ok().filter(IpAddr::is_loopback),
+        }
     }
 
     pub fn port(&self) -> u16 {

@@ -1,6 +1,6 @@
 //! Calls the API server from inside a pod, as the pod's service account.
 
-use std::{env, fmt, fs, path::Path, sync::Arc, time::Duration};
+use std::{env, fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use fleetcap_transport::{Reloading, describe};
@@ -27,7 +27,8 @@ pub struct Api {
     tls: Arc<Reloading<ClientConfig>>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Error {
     /// `None` if there was no answer.
     pub status: Option<StatusCode>,
@@ -139,11 +140,3 @@ impl Api {
         Ok((head.status, body.to_bytes().into()))
     }
 }
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Error {}

@@ -15,7 +15,6 @@ pub struct StatefulSet(pub Value);
 pub struct Pod(pub Value);
 
 /// Neither Helm nor the volumes own it, so it outlasts both.
-#[derive(Default)]
 pub struct Record {
     pub cluster_id: Option<String>,
     /// The replicas that are coming, and the version of the StatefulSet that they are to follow.

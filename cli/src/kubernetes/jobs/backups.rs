@@ -4,10 +4,10 @@ use std::{fs, num::NonZero, path::PathBuf, time::SystemTime};
 
 use anyhow::Context;
 
-use super::say;
 use crate::{
     backup::{BackupArgs, back_up},
     connection::ServerArgs,
+    output::say,
 };
 
 const SUFFIX: &str = ".backup";
@@ -38,7 +38,7 @@ pub async fn run(Args { dir, release, keep, server }: Args) -> anyhow::Result<()
     own.sort();
     for (_, name) in own.iter().rev().skip(keep.get()) {
         fs::remove_file(dir.join(name)).with_context(|| format!("cannot delete {name}"))?;
-        say(&format!("deleted {name}"));
+        say(&format!("deleted {name}"))?;
     }
     Ok(())
 }

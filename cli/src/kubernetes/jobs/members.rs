@@ -6,13 +6,14 @@ use anyhow::{bail, ensure};
 use fleetcap_proto::v1::{RemoveMemberRequest, cluster_service_client::ClusterServiceClient};
 use tokio::time::{Instant, sleep};
 
-use super::{POLL_INTERVAL, say, wait_for};
+use super::{POLL_INTERVAL, wait_for};
 use crate::{
     connection::{ServerArgs, explain},
     kubernetes::{
         Release,
         release::{Pod, StatefulSet},
     },
+    output::say,
 };
 
 /// For pods that are only starting, as just after an install or in an earlier rollout.
@@ -136,7 +137,7 @@ async fn shrink(release: &Release, args: &Args) -> anyhow::Result<()> {
             .remove_member(request)
             .await
             .map_err(explain)?;
-        say(&format!("removed {}", member.node_id));
+        say(&format!("removed {}", member.node_id))?;
     }
 }
 

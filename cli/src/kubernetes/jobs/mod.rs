@@ -24,7 +24,6 @@ use crate::{
     apply, cluster,
     connection::{ServerArgs, explain},
     limit,
-    output::printable,
     serve::callers,
 };
 
@@ -162,8 +161,4 @@ async fn touch_pods(release: &Release) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn say(line: &str) {
-    println!("{}", printable(line));
 }

@@ -6,13 +6,13 @@ use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use serde_json::{Value, json};
 
-use super::say;
 use crate::{
     kubernetes::{
         Release,
         api::OnConflict,
         release::{StatefulSet, list},
     },
+    output::say,
     pki::{self, Authority},
 };
 
@@ -55,10 +55,7 @@ pub async fn make(release: &Release, args: &Args, set: Option<&StatefulSet>) -> 
     match read(release, name).await?.and_then(|secret| secret.text("ca.crt")) {
         Some(roots) => hand_out(release, &roots, &args.ca_namespace).await,
         // cert-manager may be about to write it.
-        None => {
-            say(&format!("the Secret {name} has no ca.crt yet, so the next run will hand out the CA"));
-            Ok(())
-        }
+        None => say(&format!("the Secret {name} has no ca.crt yet, so the next run will hand out the CA")),
     }
 }
 
@@ -79,14 +76,15 @@ async fn make_certificates(release: &Release, name: &str, old: Option<Secret>) -
         }
         // The certificate is the user's own.
         (_, Some(_)) => return Ok(()),
-        (Some(stored), None) => {
-            let authority = stored.with_context(|| format!("ca.key in the Secret {ca_name}"))?;
-            let root = authority.root(now)?;
-            (authority, root)
-        }
-        (None, None) => {
-            let authority = Authority::new()?;
-            write(release, &ca_name, [("ca.key".into(), authority.key())]).await?;
+        (stored, None) => {
+            let authority = match stored {
+                Some(stored) => stored.with_context(|| format!("ca.key in the Secret {ca_name}"))?,
+                None => {
+                    let authority = Authority::new()?;
+                    write(release, &ca_name, [("ca.key".into(), authority.key())]).await?;
+                    authority
+                }
+            };
             let root = authority.root(now)?;
             (authority, root)
         }
@@ -118,8 +116,7 @@ async fn hand_out(release: &Release, roots: &str, namespaces: &[String]) -> anyh
             )
         })?;
     }
-    say(&format!("the ConfigMap {name} has the CA in {}", namespaces.join(", ")));
-    Ok(())
+    say(&format!("the ConfigMap {name} has the CA in {}", namespaces.join(", ")))
 }
 
 /// `None` if it is to be made. `volume` is what the StatefulSet mounts it as.
@@ -158,8 +155,7 @@ async fn write(
     let data = files.into_iter().map(|(key, contents)| (key, BASE64.encode(contents))).collect();
     let (api, object) = (&release.api, release.object("Secret", name, data));
     api.apply(&api.path("secrets", name), "fleetcap", OnConflict::Overwrite, object).await?;
-    say(&format!("wrote the Secret {name}"));
-    Ok(())
+    say(&format!("wrote the Secret {name}"))
 }
 
 impl Secret {
