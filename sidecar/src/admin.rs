@@ -29,7 +29,8 @@ pub enum Phase {
 impl Answer for Admin {
     async fn answer(&self, request: Box<Request>, _: SocketAddr) -> Reply {
         let target = Origin::split(&request.target).map_or(&request.target[..], |(_, rest)| rest);
-        answer(&String::from_utf8_lossy(split_path(target).0), &self.phase.borrow(), &self.client)
+        let phase = self.phase.borrow().clone();
+        answer(&String::from_utf8_lossy(split_path(target).0), &phase, &self.client)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Keeps a node's cluster, and its place in that, as its registry says.
 
-use std::{convert::Infallible, future::pending, time::Duration};
+use std::{convert::Infallible, future::pending, path::Path, time::Duration};
 
 use fleetcap_proto::internal::{EnrolRequest, EnrolResponse, peer_service_client::PeerServiceClient};
 use fleetcap_transport::describe;
@@ -9,24 +9,19 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::Error;
 use crate::{
     founding::Peer,
     registry::{self, Registry},
     replica::{Goal, Request},
     runtime::node::{Leadership, Node, Phase},
+    store::DataDir,
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const SURPLUS_INTERVAL: Duration = Duration::from_secs(10);
 /// Longer than the leader takes to give its own reason.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
-
-/// Why a node must stop.
-pub enum Verdict {
-    /// It is wanted, and the leader says that it was removed.
-    StartAfresh,
-    OtherCluster(String),
-}
 
 /// Waits while the registry has another cluster's id. A node with data needs no answer from it, unless it has had that one.
 pub async fn until_own_cluster(node: &Node, registry: &dyn Registry, cluster_id: u64) {
@@ -37,7 +32,8 @@ pub async fn until_own_cluster(node: &Node, registry: &dyn Registry, cluster_id:
     }
 }
 
-pub async fn follow(node: &Node) -> Verdict {
+/// Completes when the node must stop, with the reason.
+pub async fn follow(node: &Node, data_dir: &Path) -> Error {
     let (Some(registry), Some(cluster_id)) = (&node.registry, node.cluster_id()) else {
         return pending().await;
     };
@@ -45,12 +41,12 @@ pub async fn follow(node: &Node) -> Verdict {
     loop {
         match registry.record(cluster_id).await {
             Ok(()) => break,
-            Err(registry::Error::Refused(problem)) => return Verdict::OtherCluster(problem),
+            Err(registry::Error::Refused(problem)) => return Error::OtherCluster(problem),
             Err(registry::Error::NoAnswer(_)) => sleep(INTERVAL).await,
         }
     }
     tokio::select! {
-        () = until_wanted_afresh(node, &**registry) => Verdict::StartAfresh,
+        () = until_wanted_afresh(node, &**registry) => DataDir::give_up(data_dir).map_or_else(Error::Disk, |()| Error::StartAfresh),
         never = remove_surplus(node, &**registry) => match never {},
     }
 }

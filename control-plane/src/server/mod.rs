@@ -26,7 +26,6 @@ use tokio::{
 };
 
 pub use config::Config;
-use enrolling::Verdict;
 
 use crate::{
     auth::Guard,
@@ -198,10 +197,7 @@ async fn run_replica(
         error = runtime.run(inputs, peer_inputs) => Error::Disk(error),
         Err(error) = moves::remember(&node, dir) => Error::Disk(error),
         never = moves::seek(&node, &config.join) => match never {},
-        verdict = enrolling::follow(&node) => match verdict {
-            Verdict::StartAfresh => DataDir::give_up(&config.data_dir).map_or_else(Error::Disk, |()| Error::StartAfresh),
-            Verdict::OtherCluster(problem) => Error::OtherCluster(problem),
-        },
+        error = enrolling::follow(&node, &config.data_dir) => error,
     })
 }
 
