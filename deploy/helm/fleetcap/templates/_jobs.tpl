@@ -11,6 +11,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $root.Release.Name | trunc 45 | trimSuffix "-" }}-{{ last . }}-{{ $version }}
 {{- end }}
 
+{{/* It takes the root and its service account's suffix, and ends inside `spec`. */}}
+{{- define "fleetcap.jobPod" -}}
+{{- $root := first . -}}
+metadata:
+  labels: {{- include "fleetcap.jobLabels" $root | nindent 4 }}
+spec:
+  {{- include "fleetcap.pod" $root | nindent 2 }}
+  serviceAccountName: {{ $root.Release.Name }}-{{ last . }}
+  restartPolicy: Never
+{{- end }}
+
 {{- define "fleetcap.jobContainer" -}}
 {{ include "fleetcap.image" . }}
 terminationMessagePolicy: FallbackToLogsOnError

@@ -12,12 +12,7 @@ spec:
   jobTemplate:
     spec:
       template:
-        metadata:
-          labels: {{- include "fleetcap.jobLabels" . | nindent 12 }}
-        spec:
-          {{- include "fleetcap.pod" . | nindent 10 }}
-          serviceAccountName: {{ .Release.Name }}-jobs
-          restartPolicy: Never
+        {{- include "fleetcap.jobPod" (list . "jobs") | nindent 8 }}
           containers: {{- include "fleetcap.refreshContainer" . | nindent 12 }}
 {{- if (.Values.backups).claimName }}
 ---
@@ -33,13 +28,8 @@ spec:
   jobTemplate:
     spec:
       template:
-        metadata:
-          labels: {{- include "fleetcap.jobLabels" . | nindent 12 }}
-        spec:
-          {{- include "fleetcap.pod" . | nindent 10 }}
-          serviceAccountName: {{ .Release.Name }}-jobs
+        {{- include "fleetcap.jobPod" (list . "jobs") | nindent 8 }}
           automountServiceAccountToken: false
-          restartPolicy: Never
           containers:
             - name: backup
               {{- include "fleetcap.jobContainer" . | nindent 14 }}

@@ -11,12 +11,7 @@ spec:
   backoffLimit: 0
   ttlSecondsAfterFinished: 600
   template:
-    metadata:
-      labels: {{- include "fleetcap.jobLabels" . | nindent 8 }}
-    spec:
-      {{- include "fleetcap.pod" . | nindent 6 }}
-      serviceAccountName: {{ .Release.Name }}-jobs
-      restartPolicy: Never
+    {{- include "fleetcap.jobPod" (list . "jobs") | nindent 4 }}
       containers:
         {{- include "fleetcap.refreshContainer" . | nindent 8 }}
           # Where hooks run in no order, this has it wait for the Secret, so that two jobs never each make a CA.

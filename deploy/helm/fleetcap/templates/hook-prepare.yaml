@@ -42,12 +42,7 @@ spec:
   backoffLimit: 0
   ttlSecondsAfterFinished: 600
   template:
-    metadata:
-      labels: {{- include "fleetcap.jobLabels" . | nindent 8 }}
-    spec:
-      {{- include "fleetcap.pod" . | nindent 6 }}
-      serviceAccountName: {{ $name }}
-      restartPolicy: Never
+    {{- include "fleetcap.jobPod" (list . "hook") | nindent 4 }}
       containers:
         - name: prepare
           {{- include "fleetcap.jobContainer" . | nindent 10 }}
