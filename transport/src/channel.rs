@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -10,11 +13,18 @@ use std::{
 use fleetcap_proto::version;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
-use tokio::{io::AsyncBufReadExt, net::TcpStream, time::timeout};
+use tokio::{
+    io::AsyncBufReadExt,
+    net::TcpStream,
+    time::{Instant, timeout},
+};
 use tokio_rustls::TlsConnector;
 use tonic::{
     body::Body,
-    codegen::http::{HeaderValue, Request, Response, header::AUTHORIZATION},
+    codegen::{
+        BoxFuture,
+        http::{HeaderValue, Request, Response, header::AUTHORIZATION},
+    },
     transport::{self, Endpoint, Uri},
 };
 use tower::{BoxError, Service, service_fn};
@@ -28,6 +38,7 @@ const GREETING_TIMEOUT: Duration = Duration::from_millis(250);
 pub struct Channel {
     inner: transport::Channel,
     token: Option<Arc<Reloading<Option<Token>>>>,
+    was_answered: Arc<AtomicBool>,
 }
 
 impl Credentials {
@@ -54,6 +65,7 @@ impl Credentials {
         Channel {
             inner: endpoint.connect_with_connector_lazy(service_fn(connect)),
             token: self.token.clone(),
+            was_answered: self.was_answered.clone(),
         }
     }
 
@@ -61,13 +73,12 @@ impl Credentials {
         let Some(tls) = self.tls else { return Ok(Box::new(socket)) };
         let name =
             self.server_name.map_or_else(|| ServerName::try_from(host).map_err(io::Error::other), Ok)?;
-        let config = tls.get();
-        let is_untried = config.client_auth_cert_resolver.has_certs() && !self.was_accepted.load(Relaxed);
+        let (config, began) = (tls.get(), Instant::now());
+        let has_certificate = config.client_auth_cert_resolver.has_certs();
         let mut stream = TlsConnector::from(config).connect(name, socket).await?;
-        // A server refuses a client's certificate only after the handshake, and HTTP/2 would lose the reason.
-        if is_untried {
-            timeout(GREETING_TIMEOUT, stream.fill_buf()).await.ok().transpose()?;
-            self.was_accepted.store(true, Relaxed);
+        // A server refuses a client's certificate a round trip after the handshake, and HTTP/2 would lose the reason.
+        if has_certificate && !self.was_answered.swap(false, Relaxed) {
+            timeout(began.elapsed() + GREETING_TIMEOUT, stream.fill_buf()).await.ok().transpose()?;
         }
         Ok(Box::new(stream))
     }
@@ -76,7 +87,7 @@ impl Credentials {
 impl Service<Request<Body>> for Channel {
     type Response = Response<Body>;
     type Error = transport::Error;
-    type Future = transport::channel::ResponseFuture;
+    type Future = BoxFuture<Self::Response, Self::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         self.inner.poll_ready(context)
@@ -91,6 +102,7 @@ impl Service<Request<Body>> for Channel {
             value.set_sensitive(true);
             request.headers_mut().insert(AUTHORIZATION, value);
         }
-        self.inner.call(request)
+        let (response, was_answered) = (self.inner.call(request), self.was_answered.clone());
+        Box::pin(async move { response.await.inspect(|_| was_answered.store(true, Relaxed)) })
     }
 }

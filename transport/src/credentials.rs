@@ -19,8 +19,8 @@ pub struct Credentials {
     pub(crate) tls: Option<Arc<Reloading<ClientConfig>>>,
     /// By default, the host that is dialled.
     pub(crate) server_name: Option<ServerName<'static>>,
-    /// Some server has taken the client's certificate, so no later connection waits to hear that.
-    pub(crate) was_accepted: Arc<AtomicBool>,
+    /// A call has been answered since the last connection, so the next need not wait to hear that its certificate is good.
+    pub(crate) was_answered: Arc<AtomicBool>,
     pub(crate) token: Option<Arc<Reloading<Option<Token>>>>,
 }
 

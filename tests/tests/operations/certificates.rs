@@ -1,8 +1,10 @@
 //! What a user is told when the two ends of TLS do not fit, and which credentials the nodes have taken up.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, time::Duration};
 
-use fleetcap_tests::real::{pki::Authority, secured::*, sidecar::Sidecar, *};
+use fleetcap_tests::real::{pki::Authority, secured::*, sidecar::Sidecar, slow_link::SlowLink, *};
+use fleetcap_transport::{Address, CredentialSources, describe};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::{FLEETCAP, assert_says, cli, outcome};
 
@@ -38,6 +40,25 @@ async fn each_mismatch_is_named_and_keeps_a_new_sidecar_unready() {
         http_get(&fleet.cluster.nodes[0].http, "/").await.unwrap(),
         (400, "this port uses TLS; use https://\n".into())
     );
+}
+
+#[tokio::test]
+async fn a_distant_node_is_known_to_refuse_a_certificate_that_has_replaced_a_good_one() {
+    let secured = Secured::start(FLEETCAP, 1).await;
+    let link = SlowLink::start(&secured.fleet.cluster.nodes[0].grpc, Duration::from_millis(300)).await;
+    let address: Address = format!("127.0.0.1:{}", link.port).parse().unwrap();
+    let [tls_cert, tls_key] = secured.authority.issue(&["pod.example"]).map(|file| Some(file.into()));
+    let tls_ca = Some(secured.authority.ca_file());
+    let credentials = CredentialSources { tls_ca, tls_cert, tls_key, ..Default::default() }.load().unwrap();
+    let call = async || {
+        let mut client = HealthClient::new(credentials.channel(address.endpoint(), &address));
+        client.check(HealthCheckRequest::default()).await.map_err(|status| describe(&status))
+    };
+    call().await.unwrap();
+
+    secured.authority.issue_until(&["pod.example"], 2_000);
+    let is_named = |error: &String| error.contains("refused this client's certificate (CertificateExpired)");
+    wait_for("the reason", async || call().await.err().filter(is_named)).await;
 }
 
 async fn shell(dir: &Path, script: &str) {
