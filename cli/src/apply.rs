@@ -26,7 +26,7 @@ const DIFFERED: u8 = 3;
 pub struct Args {
     /// Limits in YAML or JSON, or - for standard input. A setting that it leaves out is reset
     #[arg(short, long, value_name = "FILE")]
-    file: PathBuf,
+    pub file: PathBuf,
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,

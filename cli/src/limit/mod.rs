@@ -136,13 +136,21 @@ pub async fn list(
 
 /// An older node would drop a setting that it does not know, and report success.
 pub async fn check_cluster_version(channel: Channel, requests: &[SetLimitRequest]) -> anyhow::Result<()> {
+    if requests.iter().all(|request| request.newest_setting().is_none()) {
+        return Ok(());
+    }
+    let status = ClusterServiceClient::new(channel).get_status(GetStatusRequest {}).await.map_err(explain)?;
+    check_fits(status.get_ref(), requests)
+}
+
+/// The same, by a status that has been read.
+pub fn check_fits(status: &GetStatusResponse, requests: &[SetLimitRequest]) -> anyhow::Result<()> {
     let Some((setting, needed)) =
         requests.iter().filter_map(SetLimitRequest::newest_setting).max_by_key(|it| it.1)
     else {
         return Ok(());
     };
-    let status = ClusterServiceClient::new(channel).get_status(GetStatusRequest {}).await.map_err(explain)?;
-    let version = status.get_ref().cluster_version.map_or(Version::FIRST, Version);
+    let version = status.cluster_version.map_or(Version::FIRST, Version);
     ensure!(
         version >= needed,
         "{setting} needs cluster version {needed}, and the cluster is at {version}; \

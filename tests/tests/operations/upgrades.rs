@@ -166,6 +166,30 @@ async fn an_old_node_cannot_start_in_or_join_an_upgraded_cluster_but_can_restore
     }
 }
 
+#[tokio::test]
+#[ignore = "needs git, to build the first release"]
+async fn the_charts_limits_wait_for_a_member_that_is_down_on_the_old_release_only_if_they_need_it() {
+    let mut fleet = Fleet::start(&*OLD, 3).await;
+    for node in &mut fleet.cluster.nodes[1..] {
+        restart_as(node, FLEETCAP.as_ref()).await;
+    }
+    stop(&mut fleet.cluster.nodes[0]).await;
+    let (dir, servers) = (tempfile::tempdir().unwrap(), fleet.cluster.servers());
+    let apply = async |name: &str, setting: &str| {
+        let file = dir.path().join(name);
+        std::fs::write(&file, format!("limits: [{{name: {name}, {setting}}}]")).unwrap();
+        run(FLEETCAP.as_ref(), &format!("chart apply --file {} --server {servers}", file.display())).await
+    };
+
+    let (rate, ()) = tokio::join!(apply("rate", "max_rate: 5/1s"), async {
+        assert_says(&apply("cap", "max_concurrent: 5").await.unwrap(), &["created cap"]);
+        let late = &mut fleet.cluster.nodes[0];
+        late.program = FLEETCAP.into();
+        late.start().unwrap();
+    });
+    assert_says(&rate.unwrap(), &["created rate"]);
+}
+
 async fn restart_waiting(node: &mut Node) {
     stop(node).await;
     node.program = FLEETCAP.into();

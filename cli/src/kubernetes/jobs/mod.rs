@@ -1,6 +1,7 @@
 //! What the chart's hooks and scheduled jobs run. Each can be run again at any time.
 
 mod backups;
+mod limits;
 mod members;
 mod secrets;
 
@@ -11,7 +12,6 @@ use std::{
 
 use anyhow::{Context, ensure};
 use fleetcap_proto::{
-    Version,
     v1::{GetStatusRequest, GetStatusResponse, cluster_service_client::ClusterServiceClient},
     words::MemberRole,
 };
@@ -85,26 +85,7 @@ pub async fn run(job: Job) -> anyhow::Result<()> {
             secrets::make(&release, &secrets, None).await?;
             touch_pods(&release).await
         }
-        Job::Apply(args) => {
-            let is_upgraded = |status: &GetStatusResponse| {
-                ensure!(
-                    status.cluster_version >= Some(Version::NEWEST.0),
-                    "some nodes have yet to be upgraded"
-                );
-                Ok(())
-            };
-            wait_for(&args.client.server, START_TIMEOUT, is_upgraded)
-                .await
-                .context("the limits were not applied")?;
-            // A change of leader, as in a rollout, can cut a request off.
-            for _ in 0..3 {
-                match apply::run(args.clone()).await {
-                    Ok(_) => return Ok(()),
-                    Err(_) => sleep(2 * POLL_INTERVAL).await,
-                }
-            }
-            apply::run(args).await.map(drop)
-        }
+        Job::Apply(args) => limits::run(args).await,
         Job::Test { replicas, server } => {
             let is_whole = |status: &GetStatusResponse| {
                 let voters = status
