@@ -6,7 +6,7 @@ use std::{path::Path, sync::Arc};
 
 use fleetcap_transport::tls;
 use rustls::{
-    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
     client::{
         WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -21,12 +21,12 @@ struct Verifier {
 }
 
 pub fn client_config(ca_file: &Path) -> Result<ClientConfig, String> {
-    let (roots, mut store) = (tls::certificates(ca_file)?, RootCertStore::empty());
-    store.add_parsable_certificates(roots.clone());
-    let mut config = tls::client_config(store.clone(), None)?;
+    let roots = tls::roots_in(ca_file)?;
+    let mut config = tls::client_config(roots.clone(), None)?;
     let usual =
-        WebPkiServerVerifier::builder_with_provider(store.into(), config.crypto_provider().clone()).build();
-    let verifier = Verifier { roots, usual: usual.map_err(|problem| format!("{ca_file:?}: {problem}"))? };
+        WebPkiServerVerifier::builder_with_provider(roots.into(), config.crypto_provider().clone()).build();
+    let verifier =
+        Verifier { roots: tls::certificates(ca_file)?, usual: usual.map_err(|problem| problem.to_string())? };
     config.dangerous().set_certificate_verifier(Arc::new(verifier));
     Ok(config)
 }
