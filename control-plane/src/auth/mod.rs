@@ -110,9 +110,9 @@ impl Guard {
         let known = callers.borrow_and_update().clone();
         let token = headers.get(AUTHORIZATION).map(|value| token_in(value.to_str().unwrap_or_default()));
         let digest = token.as_deref().map(Digest::of);
-        let is_listed = digest.as_ref().is_some_and(|digest| known.by_token(digest).is_some());
+        let is_listed = || digest.as_ref().is_some_and(|digest| known.by_token(digest).is_some());
         let service_account = match (&token, &self.service_accounts) {
-            (Some(token), Some(accounts)) if !is_listed => accounts.verify(token)?,
+            (Some(token), Some(accounts)) if !is_listed() => accounts.verify(token)?,
             _ => None,
         };
         let proof = Proof {
